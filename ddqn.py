@@ -19,9 +19,9 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import Field, asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import gymnasium as gym
 import numpy as np
@@ -37,6 +37,7 @@ class Config:
     seed: int = field(default=0, doc="random seed")
     steps: int = field(default=100_000, doc="maximum steps, summed over environments")
     eval_every: int = field(default=1000, doc="steps between evaluations")
+    goal: float | None = field(default=None, doc="return to stop at; None: reward_threshold")
     # 1. Collect
     num_envs: int = field(default=1, doc="number of environment instances")
     collect_steps: int = field(default=1, doc="steps per instance per iteration")
@@ -59,10 +60,10 @@ class Config:
     polyak: float = field(default=0.0, doc="Polyak averaging coefficient; 0: hard copy")
 
     def __post_init__(self) -> None:
-        for setting in fields(self):
-            value = convert_to_builtin(setting, getattr(self, setting.name))
-            validate_range(setting.name, value)
-            setattr(self, setting.name, value)
+        for name, field_type in get_type_hints(type(self)).items():
+            value = convert_to_builtin(name, field_type, getattr(self, name))
+            validate_range(name, value)
+            setattr(self, name, value)
         validate_buffer_size(self)
 
 
@@ -220,13 +221,16 @@ class ReplayBuffer:
     def sample(self, batch_size: int) -> Batch:
         indices = self.rng.choice(len(self), batch_size, replace=False)
         transitions = [self.transitions[index] for index in indices.tolist()]
-        columns = zip(*transitions, strict=True)  # one tuple per field
-        field_types = Transition.__annotations__.values()
-        return Batch(*map(convert_to_tensor, columns, field_types, strict=True))
+        return Batch(
+            states=convert_to_tensor([item.state for item in transitions]),
+            actions=convert_to_tensor([item.action for item in transitions], np.int64),
+            rewards=convert_to_tensor([item.reward for item in transitions]),
+            next_states=convert_to_tensor([item.next_state for item in transitions]),
+            discounts=convert_to_tensor([item.discount for item in transitions]),
+        )
 
 
-def convert_to_tensor(values: Sequence[Any], field_type: type) -> Tensor:
-    dtype = np.int64 if field_type is int else np.float32
+def convert_to_tensor(values: Sequence[Any], dtype: type = np.float32) -> Tensor:
     return torch.from_numpy(np.array(values, dtype))
 
 
@@ -243,7 +247,7 @@ def build_mlp(state_size: int, action_count: int, hidden_sizes: Sequence[int]) -
 
 @torch.no_grad()
 def q_values(network: nn.Module, states: Sequence[Any]) -> np.ndarray:
-    values: Tensor = network(convert_to_tensor(states, float))  # (B, A)
+    values: Tensor = network(convert_to_tensor(states))  # (B, A)
     return values.numpy()
 
 
@@ -281,13 +285,12 @@ class Collector:
         return int(values.argmax())
 
     def step(self, i: int, action: int) -> Transition:
-        state = self.states[i]
-        next_state, reward, terminated, truncated, _ = self.envs[i].step(action)
+        state = copy.copy(self.states[i])  # an environment may overwrite its observation array
+        self.states[i], reward, terminated, truncated, _ = self.envs[i].step(action)
+        next_state = copy.copy(self.states[i])
         self.steps += 1
         if terminated or truncated:
             self.states[i], _ = self.envs[i].reset()
-        else:
-            self.states[i] = next_state
         # A truncated episode did not reach a terminal state, so its target still bootstraps.
         discount = 0.0 if terminated else self.config.gamma
         return Transition(state, action, float(reward), next_state, discount)
@@ -297,13 +300,14 @@ class Collector:
 
 EVALUATION_EPISODES = 10  # per row of metrics
 TEST_EPISODES = 100  # for the solved criterion, and for the final return
-SOLVED_MARGIN = 3  # standard errors above reward_threshold
+SOLVED_MARGIN = 3  # standard errors above the goal
+DEFAULT_TIME_LIMIT = 1000  # for evaluation, because a greedy policy may loop forever
 
 
 class Episode(NamedTuple):
     total_reward: float  # r₀ + r₁ + …
     q_predicted: float  # max_a Q(s₀, a)
-    q_actual: float  # r₀ + γr₁ + …; q_predicted − q_actual is the overestimation
+    q_actual: float  # r₀ + γr₁ + …
 
 
 def run_episode(network: nn.Module, env: gym.Env[Any, Any], gamma: float) -> Episode:
@@ -320,19 +324,17 @@ def run_episode(network: nn.Module, env: gym.Env[Any, Any], gamma: float) -> Epi
         total_reward += float(reward)
         q_actual += discount * float(reward)
         discount *= gamma
-    if not terminated:  # bootstrap, or truncation would count as overestimation
-        q_actual += discount * q_values(network, [state]).max().item()
     return Episode(total_reward, q_predicted, q_actual)
 
 
-def evaluate_policy(network: nn.Module, env: Any, gamma: float) -> tuple[Episode, bool]:
+def evaluate_policy(network: nn.Module, env: Any, config: Config) -> tuple[Episode, bool]:
     """Return the means over consecutive episodes, and whether they show that `env` is solved."""
-    threshold = env.spec.reward_threshold
-    mean, _ = run_episodes(network, env, gamma, EVALUATION_EPISODES)
-    if not reaches_threshold(mean.total_reward, threshold):
+    goal = env.spec.reward_threshold if config.goal is None else config.goal
+    mean, _ = run_episodes(network, env, config.gamma, EVALUATION_EPISODES)
+    if not reaches_threshold(mean.total_reward, goal):
         return mean, False
-    mean, standard_error = run_episodes(network, env, gamma, TEST_EPISODES)  # an independent sample
-    return mean, reaches_threshold(mean.total_reward - SOLVED_MARGIN * standard_error, threshold)
+    test_mean, standard_error = run_episodes(network, env, config.gamma, TEST_EPISODES)
+    return mean, reaches_threshold(test_mean.total_reward - SOLVED_MARGIN * standard_error, goal)
 
 
 def run_episodes(network: nn.Module, env: Any, gamma: float, count: int) -> tuple[Episode, float]:
@@ -355,15 +357,14 @@ def reaches_threshold(value: float, threshold: float | None) -> bool:
 def train(config: Config, output_directory: str | Path) -> nn.Module:
     """Train until solved or `config.steps`. Save and return the best evaluated network."""
     agent, collector = initialize_training(config)
-    eval_env = make_env(config.env)
-    eval_env.reset(seed=config.seed)  # only once: a seed may rewind the environment's data
+    eval_env = make_eval_env(config)
     run_directory = RunDirectory(output_directory)
     best_return = -math.inf
     start_time = time.time()
     for loss in learn(config, agent, collector):
         if not is_evaluation_due(collector.steps, config):
             continue
-        mean, solved = evaluate_policy(agent.online, eval_env, config.gamma)
+        mean, solved = evaluate_policy(agent.online, eval_env, config)
         row = {
             "step": collector.steps,
             "seconds": time.time() - start_time,
@@ -398,15 +399,22 @@ def make_env(env_id: str, **env_kwargs: Any) -> Any:
     env: Any = gym.make(env_id, **env_kwargs)
     if not isinstance(env.action_space, gym.spaces.Discrete):
         raise InputError(f"env={env_id} must have Discrete actions, got {env.action_space}")
-    if not env.spec.max_episode_steps:
-        raise InputError(f"env={env_id} has no max_episode_steps; use ddqn_lab")
     if not env.observation_space.is_np_flattenable:
         raise InputError(f"env={env_id} must have fixed-size states, got {env.observation_space}")
     env = gym.wrappers.FlattenObservation(env)
     if env.observation_space.dtype == np.uint8 and 255 in env.observation_space.high:
-        raise InputError(f"env={env_id} has image observations; use ddqn_lab")
+        raise InputError(f"env={env_id} has image observations; add a wrapper that returns floats")
     first_action = env.action_space.start
     return gym.wrappers.TransformAction(env, lambda action: first_action + action, None)
+
+
+def make_eval_env(config: Config) -> Any:
+    env = make_env(config.env)
+    if not env.spec.max_episode_steps:
+        print(f"env={config.env} has no max_episode_steps; evaluation uses {DEFAULT_TIME_LIMIT}")
+        env = gym.wrappers.TimeLimit(env, DEFAULT_TIME_LIMIT)
+    env.reset(seed=config.seed)  # only once: a seed may rewind the environment's data
+    return env
 
 
 def is_evaluation_due(step: int, config: Config) -> bool:
@@ -423,16 +431,15 @@ class RunDirectory:
         self.path.mkdir(parents=True, exist_ok=True)
         if any(self.path.iterdir()):
             raise InputError(f"output directory {self.path} is not empty")
-        self.has_header = False
+        self.open_mode = "x"  # fails if a concurrent run has created metrics.csv
 
     def log_row(self, row: dict[str, float]) -> None:
         print(*(f"{name} {value:<8.6g}" for name, value in row.items()), flush=True)
-        mode = "a" if self.has_header else "x"  # "x" fails if a concurrent run created the file
-        with open(self.path / "metrics.csv", mode, encoding="utf-8") as file:
-            if not self.has_header:
+        with open(self.path / "metrics.csv", self.open_mode, encoding="utf-8") as file:
+            if self.open_mode == "x":
                 print(*row.keys(), sep=",", file=file)
             print(*row.values(), sep=",", file=file)
-        self.has_header = True
+        self.open_mode = "a"
 
     def save_model(self, network: nn.Module, config: Config) -> None:
         model = {"format": 1, "config": asdict(config), "weights": network.state_dict()}
@@ -453,15 +460,15 @@ class InputError(ValueError):
     """An invalid setting or an unsupported environment. `main` reports it without a traceback."""
 
 
-def convert_to_builtin(setting: Field[Any], value: Any) -> Any:
+def convert_to_builtin(name: str, field_type: Any, value: Any) -> Any:
     """Convert numpy values, which `torch.load` rejects, and integers written like 1e5."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return tuple(convert_to_builtin(setting, item) for item in value)
-    if isinstance(value, float) and setting.type in (int, int | None, tuple[int, ...]):
+        return tuple(convert_to_builtin(name, field_type, item) for item in value)
+    if isinstance(value, float) and field_type in (int, int | None, tuple[int, ...]):
         if not value.is_integer():
-            raise InputError(f"{setting.name} must be an integer, got {value}")
+            raise InputError(f"{name} must be an integer, got {value}")
         return int(value)
     return value
 
@@ -484,6 +491,8 @@ def validate_range(name: str, value: Any) -> None:
         raise InputError(f"polyak must be in [0, 1), got {value}")
     if name == "lr" and not 0 < value < math.inf:
         raise InputError(f"lr must be positive and finite, got {value}")
+    if name == "goal" and value is not None and math.isnan(value):
+        raise InputError(f"goal must be a number, got {value}")
     if name == "seed" and not 0 <= value < 2**64:
         raise InputError(f"seed must be in [0, 2**64), got {value}")
 
@@ -504,24 +513,20 @@ def parse_number(text: str) -> int | float:
     return int(text) if text.isdigit() else float(text)
 
 
-FLAG_OPTIONS: dict[Any, dict[str, Any]] = {  # by field type; any other type parses itself
+FLAG_OPTIONS: dict[type, dict[str, Any]] = {  # by the type of the default; any other is a number
     bool: dict(action=argparse.BooleanOptionalAction),
-    int: dict(type=parse_number),
-    int | None: dict(type=parse_number),
-    tuple[int, ...]: dict(type=parse_number, nargs="*"),
+    str: dict(type=str),
+    tuple: dict(type=parse_number, nargs="*"),
 }
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        usage="%(prog)s [flags]; python -m ddqn_lab has more",
-        argument_default=argparse.SUPPRESS,  # an omitted flag must not override the preset
-    )
+    parser = argparse.ArgumentParser(argument_default=argparse.SUPPRESS)  # presets hold defaults
     parser.add_argument("--preset", choices=PRESETS, help="Q-learning variant")
     parser.add_argument("--out", help="output directory (runs/<timestamp>)")
     for setting in fields(Config):
         flag = "--" + setting.name.replace("_", "-")
-        options = FLAG_OPTIONS.get(setting.type, dict(type=setting.type))
+        options = FLAG_OPTIONS.get(type(setting.default), dict(type=parse_number))
         help_text = f"{setting.doc or setting.name} ({setting.default})"
         parser.add_argument(flag, help=help_text, **options)
     return parser

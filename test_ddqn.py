@@ -1,9 +1,13 @@
-"""The specification of ddqn.py. `make test SEED=7` uses other random cases and training runs."""
+"""The specification of ddqn.py, and the environment of the README's demonstration.
+
+`make test SEED=7` uses other random cases and training runs.
+"""
 
 import copy
 import csv
 import math
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,6 +15,7 @@ from collections import Counter, deque
 from functools import partial
 from itertools import chain, cycle, repeat
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -25,7 +30,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import ddqn
-from ddqn import PRESETS, Batch, Config, Transition
+from ddqn import PRESETS, Config, Transition
 
 SEED = int(os.environ.get("SEED", 0))
 INHERITED_TESTS = [HealthCheck.differing_executors]  # each subclass of AnyDQN runs its tests
@@ -36,6 +41,51 @@ settings.load_profile("ci")
 q_tables = arrays(np.float32, (5, 3), elements=st.integers(-3, 3)).map(torch.tensor)
 reward_vectors = arrays(np.float32, 5, elements=st.integers(-9, 9)).map(torch.tensor)
 td_errors = st.floats(0.01, 100) | st.floats(-100, -0.01) | st.just(0.0)
+
+
+# Maximization bias
+
+
+class CasinoEnv(gym.Env):
+    """After Sutton and Barto's Example 6.7. Staying out is optimal, so the true value is 0.
+
+    At the door, an even action ends the episode, and an odd one enters. Inside, every action is a
+    bet that pays −0.1 on average. A visit lasts 10 bets on average, so its expected return is −1.
+    """
+
+    DOOR, INSIDE = range(2)
+    observation_space = Discrete(2)
+    action_space = Discrete(10)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.DOOR
+        return self.state, {}
+
+    def step(self, action):
+        if self.state == self.DOOR:
+            self.state = self.INSIDE
+            reward = 0.0
+            terminated = action % 2 == 0
+        else:
+            reward = self.np_random.normal(-0.1, 1)
+            terminated = self.np_random.random() < 0.1
+        return self.state, reward, terminated, False, {}
+
+
+gym.register("Casino-v0", CasinoEnv, max_episode_steps=1000)
+
+
+def read_demonstration_flags():
+    readme = Path(__file__).with_name("README.md").read_text("utf-8")
+    command = next(line for line in readme.splitlines() if "--env test_ddqn:Casino-v0" in line)
+    return shlex.split(command)[2:]
+
+
+@pytest.mark.parametrize("flags, low, high", [([], 1, math.inf), (["--double"], -0.5, 0.5)])
+def test_command_in_readme_overestimates_unless_double(flags, low, high):
+    run_main(*read_demonstration_flags(), *flags, "--seed", SEED, "--out", "run")
+    assert low < read_metrics("q_predicted")[-1] < high
 
 
 # The three central properties
@@ -54,7 +104,7 @@ def test_replay_buffer_evicts_oldest_transition(capacity, ids):
 @given(q=q_tables)
 def test_td_target_max_equals_q_at_argmax(q):
     """max_a Q(s', a) = Q(s', argmax_a Q(s', a)), so Double DQN with θ = θ⁻ is DQN."""
-    batch = Batch(None, None, rewards=0, next_states=q, discounts=torch.ones(5))
+    batch = SimpleNamespace(rewards=0, next_states=q, discounts=torch.ones(5))
     targets = ddqn.td_target(nn.Identity(), nn.Identity(), batch, double=True)
     expected = [max(row) for row in q.tolist()]
     assert targets.tolist() == expected
@@ -139,7 +189,8 @@ class AnyDQN:
 
 class TestReference(AnyDQN):
     def target(self, online, target, rewards, next_states, dones, gamma, double):
-        batch = Batch(None, None, rewards, next_states, discounts=gamma * (1 - dones))
+        discounts = gamma * (1 - dones)
+        batch = SimpleNamespace(rewards=rewards, next_states=next_states, discounts=discounts)
         return ddqn.td_target(online, target, batch, double)
 
     def loss(self, q, y, delta):
@@ -162,7 +213,8 @@ class TestReference(AnyDQN):
     )
     def test_target_ignores_actions_masked_with_minus_inf(self, double, next_q, discount, expected):
         next_states = torch.tensor([next_q])
-        batch = Batch(None, None, 1.0, next_states, torch.tensor([discount]))
+        discounts = torch.tensor([discount])
+        batch = SimpleNamespace(rewards=1.0, next_states=next_states, discounts=discounts)
         assert ddqn.td_target(nn.Identity(), nn.Identity(), batch, double).item() == expected
 
 
@@ -205,16 +257,26 @@ def make_numbered_transition(number):
     return Transition(number, number + 1, number + 2.5, number + 3, number + 4.5)
 
 
-def make_terminal_batch(actions, rewards):
-    states = torch.zeros(len(actions), 1)
-    discounts = torch.zeros(len(actions))
-    return Batch(states, torch.tensor(actions), torch.tensor(rewards), states, discounts)
+def sample_batch(agent, transitions):
+    """Return a batch from the agent's own buffer, so that it has any field that an edit adds."""
+    agent.buffer = ddqn.ReplayBuffer(len(transitions), make_rng())
+    for transition in transitions:
+        agent.buffer.add(transition)
+    return agent.buffer.sample(len(transitions))
+
+
+def update_on_terminal_rewards(agent, *rewards):
+    transitions = [Transition([0], 0, reward, [0], discount=0) for reward in rewards]
+    return agent.update(sample_batch(agent, transitions))
+
+
+def convert_to_scalars(transition):
+    """States must have one element."""
+    return Transition(*(np.asarray(value).item() for value in transition))
 
 
 def read_buffer(buffer):
-    """Return all transitions, sorted, as `sample` gives them. States must have one element."""
-    columns = [column.flatten().tolist() for column in buffer.sample(len(buffer))]
-    return sorted(map(Transition, *columns, strict=True))
+    return sorted(map(convert_to_scalars, buffer.transitions))
 
 
 class StepCounterEnv(gym.Env):
@@ -303,7 +365,6 @@ def register_env(make_env, reward_threshold=None, max_episode_steps=50):
 
 
 def run_collector(envs, network, iterations, **settings):
-    envs = [gym.wrappers.FlattenObservation(env) for env in envs]
     collector = ddqn.Collector(Config(steps=10**6, **settings), envs, make_rng())
     buffer = ddqn.ReplayBuffer(10**6, make_rng())
     for _ in range(iterations):
@@ -317,9 +378,34 @@ def run_training(make_env, reward_threshold=None, output_directory="run", **sett
     return ddqn.train(Config(**defaults | settings), output_directory)
 
 
+def run_main(*arguments):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", ["ddqn.py", *map(str, arguments)])
+        ddqn.main()
+
+
 def read_metrics(column, output_directory="run"):
     with open(Path(output_directory, "metrics.csv"), encoding="utf-8") as file:
         return [float(row[column]) for row in csv.DictReader(file)]
+
+
+# The defaults
+
+
+def test_config_has_the_textbook_defaults():
+    expected = dict(
+        double=False, gamma=0.99, lr=0.0007, hidden=(512, 128), batch_size=64, buffer_size=50_000,
+        warmup=320, epsilon_start=1, epsilon_end=0.3, epsilon_steps=20_000, sync_every=15, polyak=0,
+        huber_delta=math.inf, max_grad_norm=math.inf, num_envs=1, collect_steps=1, gradient_steps=1,
+    )  # fmt: skip
+    assert {name: getattr(Config(), name) for name in expected} == expected
+
+
+def test_agent_optimizer_is_rmsprop():
+    agent = ddqn.Agent(Config(lr=0.01), make_constant_network(0), make_rng())
+    update_on_terminal_rewards(agent, 5.0)
+    first_step = 0.01 / math.sqrt(1 - 0.99)  # lr · g / sqrt((1 − α) · g²)
+    assert agent.online.bias.item() == approx(first_step, rel=1e-5)
 
 
 # The loop
@@ -335,19 +421,26 @@ class RecordingAgent(ddqn.Agent):
         self.events.append("S")
 
 
-class RecordingCollector(ddqn.Collector):
+class RecordingCollector:
+    """Stores one transition per instance, so that the loop's tests do not depend on `Collector`."""
+
+    def __init__(self, config):
+        self.config = config
+        self.steps = 0
+
     def collect(self, network, buffer):
         self.events.append("C")
         self.network = network
-        super().collect(network, buffer)
+        for _ in range(self.config.num_envs):
+            buffer.add(Transition([0], 0, 1.0, [0], 0.5))
+            self.steps += 1
 
 
 def run_recorded_loop(**settings):
     """Return the agent, the collector and the yielded losses."""
     config = Config(**settings)
     agent = RecordingAgent(config, make_constant_network(0, 1), make_rng())
-    envs = [StepCounterEnv() for _ in range(config.num_envs)]
-    collector = RecordingCollector(config, envs, make_rng())
+    collector = RecordingCollector(config)
     agent.events = collector.events = []
     losses = list(ddqn.learn(config, agent, collector))
     return agent, collector, losses
@@ -378,8 +471,10 @@ def test_learn_acts_with_online_network():
 
 
 def test_learn_stops_at_step_limit_within_an_iteration():
-    _, collector, _ = run_recorded_loop(steps=20, num_envs=8)
-    assert collector.steps == collector.config.steps
+    config = Config(steps=20, num_envs=8)
+    agent, collector = ddqn.initialize_training(config)
+    list(ddqn.learn(config, agent, collector))
+    assert collector.steps == config.steps
 
 
 def test_learn_yields_nan_until_first_update():
@@ -415,21 +510,23 @@ def test_update_matches_plain_pytorch(double, delta, max_norm):
     target = copy.deepcopy(online).eval()
     config = Config(double=double, lr=0.005, huber_delta=delta, max_grad_norm=max_norm)
     agent = ddqn.Agent(config, copy.deepcopy(online), make_rng())
-    optimizer = torch.optim.RMSprop(online.parameters(), lr=config.lr)
+    optimizer = agent.make_optimizer(online)
+    rng = make_rng()
     for _ in range(5):
-        states, next_states = torch.randn(2, 16, 3)
-        actions = torch.arange(16) % 2
-        rewards = 5 * torch.randn(16)
+        transitions = [
+            Transition(rng.normal(size=3), index % 2, 5 * rng.normal(), rng.normal(size=3), 0.9)
+            for index in range(16)
+        ]
+        batch = sample_batch(agent, transitions)
         selector = online.eval() if double else target
-        next_actions = selector(next_states).argmax(dim=1)
-        y = rewards + 0.9 * target(next_states)[range(16), next_actions].detach()
-        q = online.train()(states)[range(16), actions]
+        next_actions = selector(batch.next_states).argmax(dim=1)
+        y = batch.rewards + 0.9 * target(batch.next_states)[range(16), next_actions].detach()
+        q = online.train()(batch.states)[range(16), batch.actions]
         expected_loss = ddqn.compute_huber_loss(q, y, delta).mean()
         optimizer.zero_grad()
         expected_loss.backward()
         nn.utils.clip_grad_norm_(online.parameters(), max_norm)
         optimizer.step()
-        batch = Batch(states, actions, rewards, next_states, torch.full([16], 0.9))
         assert agent.update(batch) == approx(expected_loss.item(), rel=1e-4)
     assert_close(get_weights(agent.online), get_weights(online), atol=1e-4, rtol=0)
 
@@ -437,7 +534,7 @@ def test_update_matches_plain_pytorch(double, delta, max_norm):
 def test_update_leaves_target_network_unchanged():
     initial_values = [0, 1]
     agent = ddqn.Agent(Config(), make_constant_network(*initial_values), make_rng())
-    agent.update(make_terminal_batch(actions=[0], rewards=[9.0]))
+    update_on_terminal_rewards(agent, 9.0)
     assert agent.target.bias.tolist() == initial_values
 
 
@@ -445,13 +542,13 @@ def test_update_rejects_non_finite_loss_before_changing_weights():
     initial_values = [0, 1]
     agent = ddqn.Agent(Config(), make_constant_network(*initial_values), make_rng())
     with pytest.raises(FloatingPointError, match="^loss must be finite, got nan"):
-        agent.update(make_terminal_batch(actions=[0], rewards=[math.nan]))
+        update_on_terminal_rewards(agent, math.nan)
     assert agent.online.bias.tolist() == initial_values
 
 
 def make_updated_agent(polyak):
     agent = ddqn.Agent(Config(polyak=polyak, lr=0.03), nn.BatchNorm1d(1), make_rng())
-    agent.update(make_terminal_batch(actions=[0, 0], rewards=[9.0, 3.0]))
+    update_on_terminal_rewards(agent, 9.0, 3.0)
     return agent
 
 
@@ -502,9 +599,29 @@ def test_replay_buffer_takes_dtypes_from_fields_not_values(integer_type):
     """max(-1, min(1, reward)) is sometimes an int, which must not truncate the other rewards."""
     buffer = ddqn.ReplayBuffer(1, make_rng())
     buffer.add(Transition(*map(integer_type, range(5))))
-    dtypes = Batch(*(column.dtype for column in buffer.sample(1)))
-    expected = Batch(*[torch.float32] * 5)._replace(actions=torch.int64)
-    assert dtypes == expected
+    batch = buffer.sample(1)
+    float_columns = batch.states, batch.rewards, batch.next_states, batch.discounts
+    assert {column.dtype for column in float_columns} == {torch.float32}
+    assert batch.actions.dtype == torch.int64
+
+
+def test_replay_buffer_samples_whole_transitions():
+    buffer = ddqn.ReplayBuffer(5, make_rng())
+    for number in range(5):
+        buffer.add(make_numbered_transition(number))
+    batch = buffer.sample(3)
+    expected = make_numbered_transition(batch.states)
+    assert batch.actions.tolist() == expected.action.tolist()
+    assert batch.rewards.tolist() == expected.reward.tolist()
+    assert batch.next_states.tolist() == expected.next_state.tolist()
+    assert batch.discounts.tolist() == expected.discount.tolist()
+
+
+def test_replay_buffer_samples_without_replacement():
+    buffer = ddqn.ReplayBuffer(20, make_rng())
+    for number in range(20):
+        buffer.add(make_numbered_transition(number))
+    assert sorted(buffer.sample(20).states.tolist()) == list(range(20))
 
 
 # Collection
@@ -601,15 +718,13 @@ def test_mlp_applies_relu_after_hidden_layers_only():
 # Evaluation
 
 
-@pytest.mark.parametrize(
-    "terminated, truncated, bootstrap", [(True, False, 0), (False, True, 10), (True, True, 0)]
-)
-def test_run_episode_bootstraps_q_actual_unless_terminated(terminated, truncated, bootstrap):
+@pytest.mark.parametrize("terminated, truncated", [(True, False), (False, True), (True, True)])
+def test_run_episode_q_actual_discounts_only_the_rewards_received(terminated, truncated):
     def compute_q(t):
         return t + torch.tensor([0, 7])
 
     episode = ddqn.run_episode(compute_q, StepCounterEnv(3, terminated, truncated), gamma=0.5)
-    assert episode == ddqn.Episode(total_reward=3, q_predicted=7, q_actual=1.75 + bootstrap / 8)
+    assert episode == ddqn.Episode(total_reward=3, q_predicted=7, q_actual=1.75)
 
 
 def test_run_episode_acts_greedily():
@@ -636,15 +751,22 @@ def test_evaluate_policy_requires_margin_on_100_new_episodes(
 ):
     rewards = chain(evaluation_rewards * 10, cycle(test_rewards))
     env = ddqn.make_env(register_env(make_scripted_reward_factory(rewards), threshold))
-    _, solved = ddqn.evaluate_policy(make_constant_network(0, 1), env, gamma=1)
+    _, solved = ddqn.evaluate_policy(make_constant_network(0, 1), env, Config())
     assert solved == expected_solved
+
+
+def test_evaluate_policy_reports_the_first_10_episodes_even_after_100_more():
+    rewards = chain([3] * 10, repeat(2))
+    env = ddqn.make_env(register_env(make_scripted_reward_factory(rewards), reward_threshold=1))
+    mean, _ = ddqn.evaluate_policy(make_constant_network(0, 1), env, Config())
+    assert mean.total_reward == 3
 
 
 @pytest.mark.parametrize("threshold, expected_solved", [(7, True), (7.0001, False)])
 def test_evaluate_policy_tolerates_only_float32_rounding(threshold, expected_solved):
     make_env = partial(StepCounterEnv, length=10, get_reward=lambda t: np.float32(0.7))
     env = ddqn.make_env(register_env(make_env, threshold))
-    _, solved = ddqn.evaluate_policy(make_constant_network(0, 1), env, gamma=1)
+    _, solved = ddqn.evaluate_policy(make_constant_network(0, 1), env, Config())
     assert solved == expected_solved
 
 
@@ -652,7 +774,7 @@ def test_evaluate_policy_tolerates_only_float32_rounding(threshold, expected_sol
 def test_evaluate_policy_rejects_non_finite_results(reward, q):
     env = ddqn.make_env(register_env(make_scripted_reward_factory(repeat(reward))))
     with pytest.raises(FloatingPointError, match="must be finite, got Episode"):
-        ddqn.evaluate_policy(make_constant_network(0, q), env, gamma=1)
+        ddqn.evaluate_policy(make_constant_network(0, q), env, Config())
 
 
 # The training run
@@ -682,6 +804,24 @@ def test_train_stops_when_solved(capsys):
     run_training(StepCounterEnv, reward_threshold=5, eval_every=10)
     expected_summary = "Solved after 10 steps, test return 5: run"
     assert capsys.readouterr().out.splitlines()[-1] == expected_summary
+
+
+@pytest.mark.parametrize("goal, expected_steps", [(math.inf, [10, 20, 30]), (0, [10])])
+@pytest.mark.parametrize("reward_threshold", [5, 6])
+def test_train_goal_replaces_the_reward_threshold(reward_threshold, goal, expected_steps):
+    run_training(StepCounterEnv, reward_threshold, eval_every=10, goal=goal)
+    assert read_metrics("step") == expected_steps
+
+
+@pytest.mark.parametrize("length, expected_return", [(7, 7), (math.inf, 20)])
+def test_train_limits_evaluation_if_no_time_limit_is_registered(
+    monkeypatch, capsys, length, expected_return
+):
+    monkeypatch.setattr(ddqn, "DEFAULT_TIME_LIMIT", 20)
+    make_env = partial(StepCounterEnv, length, terminated=False, truncated=True)
+    ddqn.train(Config(env=register_env(make_env, max_episode_steps=None), steps=30), "run")
+    assert read_metrics("return") == [expected_return]
+    assert "no max_episode_steps; evaluation uses 20" in capsys.readouterr().out
 
 
 def test_train_reports_return_on_new_episodes_not_best_evaluation(capsys):
@@ -726,6 +866,31 @@ def test_train_saves_the_network_that_it_returns():
 def test_config_rejects_nan_and_negative_values(name, value):
     with pytest.raises(ValueError, match=f"^{name} must be .*, got {value}$"):
         Config(**{name: value})
+
+
+def test_config_rejects_a_nan_goal():
+    with pytest.raises(ValueError, match="^goal must be a number, got nan$"):
+        Config(goal=math.nan)
+
+
+@pytest.mark.parametrize("flags, expected_target", [([], 8), (["--double"], 2)])
+def test_main_double_flag_changes_the_target(monkeypatch, flags, expected_target):
+    """θ prefers action 0, which θ⁻ values at 2. θ⁻ prefers action 1, which it values at 8."""
+    targets = []
+
+    class TargetRecorder(ddqn.Agent):
+        def __init__(self, config, network, rng):
+            super().__init__(config, make_constant_network(100, 0), rng)
+            self.target = make_constant_network(2, 8)
+
+        def losses(self, q, y):
+            targets.extend(y.tolist())
+            return super().losses(q, y)
+
+    monkeypatch.setattr(ddqn, "Agent", TargetRecorder)
+    env_id = register_env(partial(StepCounterEnv, length=99, get_reward=lambda t: 0))
+    run_main("--env", env_id, "--gamma", 1, "--steps", 8, "--warmup", 0, "--batch-size", 1, *flags)
+    assert set(targets) == {expected_target}
 
 
 def test_command_runs_from_a_copy_of_the_file():

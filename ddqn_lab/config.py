@@ -25,7 +25,6 @@ class Config(ddqn.Config):
     scale_inputs: bool = field(default=False, doc="scale initial weights by the inputs' bounds")
     init_gain: float = field(default=1.0, doc="initial gain of the first layer and of LayerNorms")
     average_steps: int = field(default=0, doc="time constant of the weights' moving average")
-    goal: float | None = field(default=None, doc="return to stop at; None: reward_threshold")
     eval_episodes: int = field(default=100, doc="episodes in the final score")
     eval_envs: int | None = field(default=None, doc="evaluation instances; None: automatic")
     checkpoint_seconds: float = field(default=300.0, doc="seconds between checkpoints; 0: none")

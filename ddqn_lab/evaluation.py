@@ -39,7 +39,7 @@ class Score(NamedTuple):
     return_mean: float = math.nan
     return_std: float = math.nan
     q_predicted: float = math.nan  # mean of max_a Q(s₀, a)
-    q_actual: float = math.nan  # mean discounted return; q_predicted − q_actual is overestimation
+    q_actual: float = math.nan  # mean discounted return
     episodes: int = 0
     cut: int = 0  # episodes that were stopped before their end and before any time limit
 
@@ -101,18 +101,11 @@ class Evaluator:
                 continue
             lengths[active] = length
             is_cut[active] = step.is_cut | (is_timeout & ~has_ended)
-            # Bootstrap after a truncation, or it would count as overestimation. A terminal state
-            # gets no forward pass, because it may have no legal action.
-            active = active[~step.terminated]
-            is_truncated = (step.truncated | is_timeout)[~step.terminated]
-            if len(active):
-                values = q(step.inputs[~step.terminated])
-                bootstrap = self.config.gamma**length * values[is_truncated].max(axis=1)
-                q_actual[active[is_truncated]] += bootstrap
-                values = values[~is_truncated]
-                active = active[~is_truncated]
+            is_running = ~has_ended & ~np.bool(is_timeout)
+            active = active[is_running]
             if not len(active):
                 break
+            values = q(step.inputs[is_running])
         columns = returns, q_predicted, q_actual, lengths.astype(int), is_cut.astype(bool)
         return list(map(Episode, *(column.tolist() for column in columns), strict=True))
 

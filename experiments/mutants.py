@@ -29,9 +29,12 @@ FAULTS = {  # name: (correct code, faulty code)
     "one seed for all episodes": ("[i].reset()", "[i].reset(seed=self.config.seed)"),
     "median for the return": ("np.mean(episodes,", "np.median(episodes,"),
     "solved without a margin": (" - SOLVED_MARGIN * standard_error", ""),
-    "solved on 10 episodes": ("run_episodes(network, env, gamma, TEST_EPISODES)", "mean, 0"),
+    "solved on 10 episodes": ("run_episodes(network, env, config.gamma, TEST_EPISODES)", "mean, 0"),
     "every evaluation episode seeded": ("_ = env.reset()", "_ = env.reset(seed=0)"),
-    "dtype from the first value": ("field_type is int", "isinstance(values[0], int)"),
+    "dtype from the values": ("np.array(values, dtype)", "np.array(values)"),
+    "state aliased": ("state = copy.copy(self.states[i])  #", "state = self.states[i]  #"),
+    "flag ignored": ("Config(**preset | arguments)", "Config(**arguments | dict(double=False))"),
+    "another default": ("default=0.0007", "default=0.001"),
     "best network aliased": ("copy.deepcopy(agent.online)", "agent.online"),
 }
 LAB_FAULTS = {  # name: (module, correct code, faulty code)
@@ -53,7 +56,7 @@ LAB_MODULES = (  # those that decide a result
 def copy_project(destination: Path) -> None:
     for name in "ddqn_lab", "examples", "experiments", "tests":
         shutil.copytree(name, destination / name, dirs_exist_ok=True)
-    for name in "ddqn.py", "test_ddqn.py", "pyproject.toml":
+    for name in "ddqn.py", "test_ddqn.py", "README.md", "pyproject.toml":
         shutil.copy(name, destination)
 
 

@@ -223,3 +223,15 @@ class EpisodeCounterEnv(gym.Env):
         has_ended = self.t == length
         reward = float(action + self.t)
         return self.observe(), reward, has_ended and is_terminal, has_ended and not is_terminal, {}
+
+
+def make_terminal_batch(actions, rewards):
+    states = torch.zeros(len(actions), 1)
+    discounts = torch.zeros(len(actions))
+    return lab.Batch(states, torch.tensor(actions), torch.tensor(rewards), states, discounts)
+
+
+def read_buffer(buffer):
+    """Return all transitions, sorted, as `sample` gives them. States must have one element."""
+    columns = [column.flatten().tolist() for column in buffer.sample(len(buffer))]
+    return sorted(map(lab.Transition, *columns, strict=True))

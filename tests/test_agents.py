@@ -4,23 +4,20 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import assert_same_weights, make_state, make_test_config
+from helpers import (
+    assert_same_weights,
+    make_state,
+    make_terminal_batch,
+    make_test_config,
+    read_buffer,
+)
 from pytest import approx
 from torch import nn
 
 import ddqn_lab as lab
 from ddqn_lab import PRESETS, Config
 from ddqn_lab.agents import TwinAgent
-from test_ddqn import (
-    SEED,
-    ChainEnv,
-    StepCounterEnv,
-    get_weights,
-    make_constant_network,
-    make_rng,
-    make_terminal_batch,
-    read_buffer,
-)
+from test_ddqn import SEED, ChainEnv, StepCounterEnv, get_weights, make_constant_network, make_rng
 
 
 def make_dropout_network():

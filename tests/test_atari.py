@@ -7,12 +7,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import MODELS, make_test_config, read_summary
+from helpers import MODELS, make_terminal_batch, make_test_config, read_summary
 
 import ddqn_lab as lab
 from ddqn_lab.envs import EnvFactory
 from ddqn_lab.runs import create_agent
-from test_ddqn import SEED, make_constant_network, make_rng, make_terminal_batch
+from test_ddqn import SEED, make_constant_network, make_rng
 
 pytest.importorskip("ale_py", reason="needs the atari extra, whose ale-py has no wheel for 3.15")
 import atari  # noqa: E402

@@ -5,7 +5,7 @@ import pytest
 import torch
 from gymnasium import wrappers
 from gymnasium.spaces import Box, Dict, Discrete
-from helpers import RandomObservationEnv, make_collector, make_state
+from helpers import RandomObservationEnv, make_collector, make_state, read_buffer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
@@ -13,7 +13,7 @@ from pytest import approx
 import ddqn_lab as lab
 from ddqn_lab import Transition, buffers
 from ddqn_lab.preprocessing import ObservationEncoder, convert_to_inputs
-from test_ddqn import make_rng, read_buffer
+from test_ddqn import make_rng
 
 MAX_ATARI_TRANSITION_BYTES = 7700
 

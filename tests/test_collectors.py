@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Discrete
-from helpers import RandomLengthEnv, make_collector, make_test_config, run_collector
+from helpers import RandomLengthEnv, make_collector, make_test_config, read_buffer, run_collector
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
@@ -14,7 +14,7 @@ from pytest import approx
 import ddqn_lab as lab
 from ddqn_lab import Transition
 from ddqn_lab.envs import DiscreteEnvAdapter
-from test_ddqn import SEED, StepCounterEnv, make_constant_network, make_rng, read_buffer
+from test_ddqn import SEED, StepCounterEnv, make_constant_network, make_rng
 
 GREEDY = dict(epsilon_start=0, epsilon_end=0)
 

@@ -149,4 +149,4 @@ def test_env_batch_returns_inputs_on_the_device(make_env):
 def test_instance_batch_accepts_integer_flags():
     make_env = partial(StepCounterEnv, 3, terminated=0, truncated=1)
     (episode,) = make_evaluator(make_env, gamma=1).run_batch(make_q_function(0, 7), count=1)
-    assert episode.q_actual == 3 + 7
+    assert episode.q_actual == 3

@@ -11,10 +11,11 @@ from helpers import (
     RandomLengthEnv,
     assert_rejected_before_writing,
     make_test_config,
+    read_buffer,
 )
 
 import ddqn_lab as lab
-from test_ddqn import SEED, SequentialDatasetEnv, StepCounterEnv, read_buffer, register_env
+from test_ddqn import SEED, SequentialDatasetEnv, StepCounterEnv, register_env
 
 INVALID_METHODS = [
     dict(reset=lambda self: (self.observation, {})),

@@ -61,7 +61,7 @@ def test_run_batch_takes_each_instances_own_greedy_action():
 @pytest.mark.parametrize(
     "length, expected",
     [
-        (9, Episode(total_reward=2, q_predicted=1, q_actual=1.75, length=2, is_cut=True)),
+        (9, Episode(total_reward=2, q_predicted=1, q_actual=1.5, length=2, is_cut=True)),
         (2, Episode(total_reward=2, q_predicted=1, q_actual=1.5, length=2, is_cut=False)),
     ],
 )

@@ -11,19 +11,18 @@ import pytest
 import shop
 import taxi
 import torch
-from helpers import make_fast_config, make_state, make_test_config, read_summary
+from helpers import (
+    make_fast_config,
+    make_state,
+    make_terminal_batch,
+    make_test_config,
+    read_summary,
+)
 from prioritized import PrioritizedAgent
 from pytest import approx
 
 import ddqn_lab as lab
-from test_ddqn import (
-    SEED,
-    ChainEnv,
-    make_constant_network,
-    make_rng,
-    make_scripted_reward_factory,
-    make_terminal_batch,
-)
+from test_ddqn import SEED, ChainEnv, make_constant_network, make_rng, make_scripted_reward_factory
 
 CHAIN_SETTINGS = dict(gamma=0.8, epsilon_end=1, batch_size=32, max_episode_steps=50)
 

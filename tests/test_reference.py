@@ -33,6 +33,7 @@ from test_ddqn import (
     make_constant_network,
     make_rng,
     make_scripted_reward_factory,
+    read_buffer,
     read_metrics,
     register_env,
     run_collector,
@@ -42,6 +43,7 @@ from test_ddqn import (
 
 ROOT = Path(ddqn.__file__).parent
 SOURCE = Path(ddqn.__file__).read_text("utf-8")
+POSTPONED = "from __future__ import annotations\n"
 MAX_FILE_LINES = 550
 MAX_FUNCTION_LINES = 30
 
@@ -106,7 +108,7 @@ def test_make_env_accepts_vectors_that_are_not_images(space):
 @pytest.mark.parametrize(
     "space, message",
     [
-        (Box(0, 255, (8, 8), np.uint8), "env=Test-v0 has image observations; use ddqn_lab"),
+        (Box(0, 255, (8, 8), np.uint8), "env=Test-v0 has image observations; add a wrapper"),
         (Sequence(Discrete(2)), "env=Test-v0 must have fixed-size states, got Sequence"),
     ],
 )
@@ -118,13 +120,6 @@ def test_make_env_rejects_unsupported_observations(space, message):
 def test_make_env_passes_keyword_arguments():
     length = 3
     assert ddqn.make_env(register_env(StepCounterEnv), length=length).unwrapped.length == length
-
-
-def test_make_env_copies_an_observation_that_the_environment_overwrites():
-    env = ddqn.make_env(register_env(StepCounterEnv))
-    initial_state, _ = env.reset()
-    env.step(0)
-    assert initial_state.item() == 0
 
 
 def draw_env_seeds():
@@ -301,8 +296,8 @@ def run_main(monkeypatch):
     "arguments, message",
     [
         ("--gamma 1.5", r"gamma must be in \[0, 1\], got 1.5"),
-        ("--polyak 1", r"polyak must be in \[0, 1\), got 1.0"),
-        ("--lr 0", "lr must be positive and finite, got 0.0"),
+        ("--polyak 1", r"polyak must be in \[0, 1\), got 1"),
+        ("--lr 0", "lr must be positive and finite, got 0"),
         ("--lr inf", "lr must be positive and finite, got inf"),
         (f"--seed {2**64}", f"seed must be in .*, got {2**64}"),
         (f"--seed {10**22}", f"seed must be in .*, got {10**22}"),
@@ -315,7 +310,6 @@ def run_main(monkeypatch):
         ("--env CartPol-v1", "Did you mean: `CartPole`"),
         ("--env nowhere:Maze-v0", "No module named 'nowhere'"),
         ("--env Pendulum-v1", "env=Pendulum-v1 must have Discrete actions, got Box"),
-        ("--env Blackjack-v1", "env=Blackjack-v1 has no max_episode_steps; use ddqn_lab"),
     ],
 )
 def test_main_reports_invalid_input_in_one_line(run_main, capsys, arguments, message):
@@ -388,9 +382,14 @@ def test_main_help_shows_doc_and_default(run_main, capsys):
     assert "--gamma GAMMA discount factor (0.99)" in " ".join(capsys.readouterr().out.split())
 
 
-def test_main_usage_error_names_the_lab(run_main, capsys):
-    run_main("--preset fast")
-    assert "python -m ddqn_lab" in capsys.readouterr().err
+def test_source_does_not_name_the_lab():
+    assert "ddqn_lab" not in SOURCE
+
+
+@pytest.mark.parametrize("env_id", ["Blackjack-v1", "CliffWalking-v1"])
+def test_main_trains_without_a_registered_time_limit(run_main, monkeypatch, env_id):
+    monkeypatch.setattr(ddqn, "TEST_EPISODES", 1)
+    assert run_main(f"--env {env_id} --steps 400 --hidden 8") == 0
 
 
 def test_main_uses_one_thread(run_main):
@@ -448,6 +447,10 @@ def import_edited_source(heading):
         new = "".join(line[1:] for line in lines if not line.startswith("-"))
         assert source.count(old) == 1
         source = source.replace(old, new)
+    return import_source(source)
+
+
+def import_source(source):
     Path("edited.py").write_text(source, "utf-8")
     spec = importlib.util.spec_from_file_location("edited", "edited.py")
     sys.modules["edited"] = module = importlib.util.module_from_spec(spec)
@@ -460,6 +463,43 @@ def test_source_in_readme_loads_and_renders_a_model(run_main, monkeypatch, capsy
     run_main("--steps 1 --out runs/a")
     exec(read_code_block("README.md", "Using an agent", "python"), {})
     assert capsys.readouterr().out.splitlines()[-1].startswith("Episode(total_reward=")
+
+
+def test_source_in_readme_plots_predicted_and_actual_values(run_main):
+    pyplot = pytest.importorskip("matplotlib.pyplot", reason="needs the plot extra")
+    for name in "dqn", "double":
+        run_main(f"--steps 2 --eval-every 1 --out runs/{name}")
+    pyplot.figure()
+    exec(read_code_block("README.md", "Comparing runs", "python"), {})
+    curves = {line.get_label(): line.get_ydata().tolist() for line in pyplot.gca().lines}
+    assert curves["double q_actual"] == read_metrics("q_actual", "runs/double")
+    assert curves["dqn q_predicted"] == read_metrics("q_predicted", "runs/dqn")
+
+
+def test_source_with_postponed_annotations_learns_the_same(run_main, monkeypatch):
+    flags = "--double --steps 4e2 --hidden 8 --goal inf"
+    run_main(f"{flags} --out plain")
+    postponed = import_source(SOURCE.replace("import argparse", POSTPONED + "import argparse"))
+    monkeypatch.setattr(ddqn, "main", postponed.main)
+    run_main(f"{flags} --out postponed")
+    expected, model = (torch.load(f"{name}/model.pt") for name in ("plain", "postponed"))
+    assert repr(model["config"]) == repr(expected["config"])
+    assert_close(model["weights"], expected["weights"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("terminated, truncated", [(True, False), (False, True)])
+def test_source_with_3_step_returns_spans_no_episode_end(monkeypatch, terminated, truncated):
+    monkeypatch.setattr("test_ddqn.ddqn", import_edited_source("3-step returns"))
+    env = StepCounterEnv(4, terminated, truncated, get_reward=lambda t: 8)
+    settings = dict(gamma=0.5, epsilon_start=0, epsilon_end=0)
+    buffer = run_collector([env], make_constant_network(1, 0), iterations=8, **settings)
+    episode = [
+        ddqn.Transition(state=0, action=0, reward=14, next_state=3, discount=0.125),
+        ddqn.Transition(state=1, action=0, reward=14, next_state=4, discount=0.125 * truncated),
+        ddqn.Transition(state=2, action=0, reward=12, next_state=4, discount=0.25 * truncated),
+        ddqn.Transition(state=3, action=0, reward=8, next_state=4, discount=0.5 * truncated),
+    ]
+    assert read_buffer(buffer) == sorted(2 * episode)
 
 
 def test_source_with_a_plain_new_field_has_its_flag():
