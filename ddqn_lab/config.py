@@ -20,11 +20,13 @@ class Config(ddqn.Config):
     max_repeat: int = field(default=1, doc="maximum steps that a non-greedy action lasts")
     twin: bool = field(default=False, doc="train two networks, which swap roles at each sync")
     optimizer: str = field(default="rmsprop", doc="rmsprop or adam")
+    lr_decay: bool = field(default=False, doc="lower the learning rate linearly to 0 at steps")
     layer_norm: bool = field(default=False, doc="LayerNorm before each ReLU")
     auto_scale: bool = field(default=False, doc="normalize inputs and values by running statistics")
-    scale_inputs: bool = field(default=False, doc="scale initial weights by the inputs' bounds")
+    dueling: bool = field(default=False, doc="separate outputs for the value and the advantages")
     init_gain: float = field(default=1.0, doc="initial gain of the first layer and of LayerNorms")
     average_steps: int = field(default=0, doc="time constant of the weights' moving average")
+    row_episodes: int = field(default=10, doc="episodes in each row of metrics")
     eval_episodes: int = field(default=100, doc="episodes in the final score")
     eval_envs: int | None = field(default=None, doc="evaluation instances; None: automatic")
     checkpoint_seconds: float = field(default=300.0, doc="seconds between checkpoints; 0: none")
@@ -57,6 +59,8 @@ class Config(ddqn.Config):
             value = getattr(self, name)
             if value not in choices:
                 raise InputError(f"{name} must be {' or '.join(choices)}, got {value}")
+        if self.threads > MAX_THREADS:
+            raise InputError(f"threads must be at most {MAX_THREADS}, got {self.threads}")
         if self.twin and self.polyak:
             raise InputError(f"twin=True requires polyak=0, got polyak={self.polyak}")
         # With less, an iteration could evict transitions that no update has had access to.
@@ -73,17 +77,19 @@ PRESETS: dict[str, dict[str, Any]] = ddqn.PRESETS | {
         steps=1_000_000, num_envs=16, epsilon_end=0.1, epsilon_steps=10_000, max_repeat=4, n_step=8,
         batch_size=128, hidden=(96, 64), layer_norm=True, auto_scale=True, init_gain=4,
         optimizer="adam", lr=0.005, sync_every=8, average_steps=500, eval_every=3200,
+        row_episodes=5, dueling=True, lr_decay=True,
     ),
 }  # fmt: skip
 POSITIVE_FIELDS = (
     "max_episode_steps", "n_step", "max_repeat", "init_gain", "eval_episodes", "eval_envs",
-    "threads",
+    "row_episodes", "threads",
 )  # fmt: skip
+MAX_THREADS = 1024
 CHOICES = {
     "optimizer": ("rmsprop", "adam"),
     "vectorization_mode": ("sync", "async", "vector_entry_point"),
 }
-MLP_FIELDS = "hidden", "layer_norm", "auto_scale", "scale_inputs", "init_gain"  # used only by `mlp`
+MLP_FIELDS = "hidden", "layer_norm", "auto_scale", "dueling", "init_gain"  # used only by `mlp`
 OUTPUT_FIELDS = "checkpoint_seconds", "tensorboard"  # affect neither learning nor evaluation
 
 

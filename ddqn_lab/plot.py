@@ -1,8 +1,7 @@
-"""Plot runs: returns, and predicted against actual value. Seeds of one variant are pooled."""
+"""Plot runs, and print a table of their scores. Runs that differ only in seed are pooled."""
 
 import argparse
 import itertools
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from textwrap import fill
@@ -12,80 +11,29 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
-from ddqn_lab.config import OUTPUT_FIELDS
-from ddqn_lab.errors import InputError
-from ddqn_lab.serialization import read_model
+from ddqn_lab.report import Groups, Run, format_table, group_runs, read_run
 
 plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "savefig.dpi": 110})
 plt.rcParams["text.parse_math"] = False  # a $ in a directory's name is text
+SCORE_STYLE: dict[str, Any] = dict(marker="*", s=130, edgecolors="white", zorder=3)
 
 
-def read_series(run_directory: Path, column: str) -> np.ndarray:
-    """Return rows of (step, value), without those that are incomplete or damaged."""
-    text = (run_directory / "metrics.csv").read_text(encoding="utf-8", errors="replace")
-    header, *lines = text.split("\n")
-    names = header.split(",")
-    points = []
-    for line in lines[:-1]:  # the last is empty, or was only partly written
-        cells = line.split(",")
-        if len(cells) != len(names):
-            continue
-        try:
-            points.append((float(cells[names.index("step")]), float(cells[names.index(column)])))
-        except ValueError:  # not a number, or no such column
-            continue
-    table = np.array(points).reshape(-1, 2)
-    finite_rows: np.ndarray = table[np.isfinite(table).all(axis=1)]
-    return finite_rows
-
-
-def draw_curve(axes: Axes, run_directories: Sequence[Path], column: str, **style: Any) -> None:
-    """Draw the median and range of the runs that reach each step, and a dot at each run's end."""
-    axes.set_xlabel("environment steps")
-    all_series = (read_series(directory, column) for directory in run_directories)
-    runs = [series for series in all_series if len(series)]
-    if not runs:
+def draw_curve(axes: Axes, runs: Sequence[Run], column: str, **style: Any) -> None:
+    """Draw the median and the range of the runs that reach each step."""
+    axes.set_xlabel("Environment steps")
+    curves = [series for run in runs if len(series := run.get_series(column))]
+    if not curves:
         return
-    steps = np.unique(np.concatenate(runs)[:, 0])
-    values = np.array([np.interp(steps, run[:, 0], run[:, 1], np.nan, np.nan) for run in runs])
-    (line,) = axes.plot(steps, np.nanmedian(values, axis=0), **style)
-    if len(runs) > 1:
+    steps = np.unique(np.concatenate(curves)[:, 0])
+    values = np.array([np.interp(steps, *curve.T, np.nan, np.nan) for curve in curves])
+    marker = "." if len(steps) == 1 else ""
+    (line,) = axes.plot(steps, np.nanmedian(values, axis=0), marker=marker, **style)
+    if len(curves) > 1:
         low = np.nanmin(values, axis=0)
         high = np.nanmax(values, axis=0)
         axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-    last_points = np.array([run[-1] for run in runs])
-    axes.scatter(last_points[:, 0], last_points[:, 1], s=9, color=line.get_color())
-
-
-def read_variant(run_directory: Path) -> dict[str, str]:
-    """Return what identifies a run, except its seed. Without a valid model.pt, it is unique."""
-    try:
-        model = read_model(run_directory)
-    except InputError:
-        return {"env": str(run_directory)}
-    setup = model.get("setup")  # the reference has none
-    settings = dict(model["config"], setup=setup, init_from=model.get("init_from"))
-    settings["env"] = settings.get("env") or f"factory {setup}"
-    ignored = "seed", *OUTPUT_FIELDS
-    return {name: str(value) for name, value in settings.items() if name not in ignored}
-
-
-def group_runs(run_directories: Sequence[Path]) -> dict[str, dict[str, list[Path]]]:
-    """Group runs by environment, and then by the settings that vary within that environment."""
-    variants = {directory: read_variant(directory) for directory in run_directories}
-    values = defaultdict(set)  # by environment and setting
-    for variant in variants.values():
-        for name, value in variant.items():
-            values[variant["env"], name].add(value)
-    groups: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    for directory, variant in variants.items():
-        env = variant["env"]
-        varied_names = [name for name in variant if len(values[env, name]) > 1]
-        label = " ".join(f"{name}={variant[name]}" for name in varied_names)
-        groups[env][label].append(directory)
-    return groups
 
 
 def get_colors(count: int) -> list[str]:
@@ -98,25 +46,36 @@ def get_colors(count: int) -> list[str]:
     return list(map(to_hex, plt.colormaps["turbo"](np.linspace(0, 1, count))))
 
 
-def draw_figure(run_directories: Sequence[Path]) -> Figure:
-    """Draw a row of three plots per environment, with its legend below them."""
-    groups = group_runs(run_directories)
-    heights = [4.5 + 0.25 * len(variants) for variants in groups.values()]
+def draw_task(figure: SubFigure, pools: dict[str, list[Run]], baseline: float | None) -> None:
+    """Draw a row of three plots, with its legend below them."""
+    greedy_axes, training_axes, value_axes = figure.subplots(1, 3)
+    for color, (settings, runs) in zip(get_colors(len(pools)), pools.items(), strict=True):
+        label = fill(f"{settings}: {len(runs)} {'seeds' if len(runs) > 1 else 'seed'}", 200)
+        draw_curve(greedy_axes, runs, "return", color=color, label=label)
+        draw_curve(training_axes, runs, "train_return", color=color)
+        draw_curve(value_axes, runs, "q_predicted", color=color)
+        draw_curve(value_axes, runs, "q_actual", color=color, linestyle="--")
+        steps = [run.get_total("steps", "step") for run in runs]
+        scores = np.array([run.get_score() for run in runs], float)  # None becomes NaN
+        greedy_axes.scatter(steps, scores, color=color, **SCORE_STYLE)
+    greedy_axes.scatter([], [], color="gray", label="a saved model's final score", **SCORE_STYLE)
+    if baseline is not None:
+        greedy_axes.axhline(baseline, color="black", linestyle=":", label=f"baseline: {baseline:g}")
+        training_axes.axhline(baseline, color="black", linestyle=":")
+    greedy_axes.set(title="Greedy policy: median and range of the seeds", ylabel="Return")
+    training_axes.set(title="Training episodes, with exploration", ylabel="Return")
+    value_axes.set(title="First state: predicted (solid), received (dashed)", ylabel="Value")
+    figure.legend(loc="outside lower left", frameon=False)
+
+
+def draw_figure(groups: Groups, title: str | None = None, baseline: float | None = None) -> Figure:
+    heights = [5 + 0.25 * len(pools) for pools in groups.values()]
     figure = plt.figure(figsize=(16, sum(heights)), layout="constrained")
     rows = figure.subfigures(len(groups), squeeze=False, height_ratios=heights)[:, 0]
-    for row, (env, variants) in zip(rows, groups.items(), strict=True):
-        greedy_axes, training_axes, value_axes = row.subplots(1, 3)
-        colors = get_colors(len(variants))
-        for color, (settings, runs) in zip(colors, variants.items(), strict=True):
-            label = fill(f"{settings} ({len(runs)} like {runs[0].name})".strip(), 200)
-            draw_curve(greedy_axes, runs, "return", color=color, label=label)
-            draw_curve(training_axes, runs, "train_return", color=color)
-            draw_curve(value_axes, runs, "q_predicted", color=color)
-            draw_curve(value_axes, runs, "q_actual", color=color, linestyle="--")
-        greedy_axes.set_title(f"{env}: greedy return")
-        training_axes.set_title("Return of the training episodes")
-        value_axes.set_title("Start-state value: predicted (solid), actual (dashed)")
-        row.legend(loc="outside lower left", fontsize="small", frameon=False)
+    for row, (task, pools) in zip(rows, groups.items(), strict=True):
+        heading = f"{title}: {task}" if title and len(groups) > 1 else title or task
+        row.suptitle(heading, fontsize="x-large", fontweight="bold")
+        draw_task(row, pools, baseline)
     return figure
 
 
@@ -124,16 +83,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directories", nargs="+", type=Path, help="runs, or their parents")
     parser.add_argument("--out", default="runs.png", type=Path, help="output image (runs.png)")
+    parser.add_argument("--title", help="the figure's title (the task's name)")
+    parser.add_argument("--baseline", type=float, help="a return to mark, such as a heuristic's")
     arguments = parser.parse_args()
-    paths = {path for root in arguments.directories for path in root.rglob("metrics.csv")}
-    runs = [path.parent for path in sorted(paths) if len(read_series(path.parent, "return"))]
-    if not runs:
-        names = " ".join(map(str, arguments.directories))
-        parser.error(f"no metrics.csv with an evaluation in {names}; train first")
+    roots = [root.expanduser() for root in arguments.directories]
+    paths = sorted({path for root in roots for path in root.rglob("metrics.csv")})
+    groups = group_runs([run for path in paths if (run := read_run(path.parent)).columns])
+    if not groups:
+        parser.error(f"no metrics.csv with a row in {' '.join(map(str, roots))}; train first")
+    print(format_table(groups), end="\n\n")
     output_path = arguments.out.expanduser()
     try:
         output_path.parent.mkdir(parents=True, exist_ok=True)
-        draw_figure(runs).savefig(output_path)
+        draw_figure(groups, arguments.title, arguments.baseline).savefig(output_path)
     except (OSError, ValueError) as error:  # ValueError: an unknown image format
         parser.error(f"cannot write --out {output_path}: {error}")
     print(f"Wrote {output_path}")

@@ -1,6 +1,7 @@
-"""Process-wide state: torch's generators and threads, signal handlers, and available memory."""
+"""Process-wide state: global generators, torch's threads, signal handlers, and available memory."""
 
 import os
+import random
 import signal
 import threading
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ddqn_lab.config import Config
@@ -17,7 +19,17 @@ TORCH_LOCK = threading.RLock()
 TERMINATION_SIGNALS = [
     number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")
 ]
-CGROUP_LIMIT_PATHS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+PROCESS_CGROUPS = Path("/proc/self/cgroup")
+CGROUP_LIMIT_FILES = {  # by root, for versions 2 and 1
+    Path("/sys/fs/cgroup"): "memory.max",
+    Path("/sys/fs/cgroup/memory"): "memory.limit_in_bytes",
+}
+TRAINING_STREAM, ROW_STREAM, FINAL_STREAM, SELECTION_STREAM, CONFIRMATION_STREAM = range(5)
+
+
+def derive_seed(*keys: int) -> int:
+    """Return a seed below 2³¹ that is independent of the seed of any other `keys`."""
+    return int(np.random.SeedSequence([*keys, len(keys)]).generate_state(1)[0] // 2)
 
 
 def get_generators(device: str) -> dict[str, torch.Generator]:
@@ -62,16 +74,37 @@ class RngScope:
         self.states |= {name: value.clone() for name, value in state.items()}
 
 
-def get_global_rng_states(device: str) -> dict[str, torch.Tensor]:
+def get_global_rng_states(device: str) -> dict[str, Any]:
+    """Return the states of torch's generators by device type, and NumPy's and Python's."""
     with TORCH_LOCK:
-        return {name: generator.get_state() for name, generator in get_generators(device).items()}
+        states = {name: item.get_state() for name, item in get_generators(device).items()}
+    return states | {"numpy": np.random.get_state(), "python": random.getstate()}
 
 
-def set_global_rng_states(states: dict[str, torch.Tensor], device: str) -> None:
+def set_global_rng_states(states: dict[str, Any], device: str) -> None:
     with TORCH_LOCK:
         for name, generator in get_generators(device).items():
-            if name in states:
+            if name in states:  # a run may resume on another device
                 generator.set_state(states[name].clone())
+    np.random.set_state(states["numpy"])
+    random.setstate(states["python"])
+
+
+def seed_global_generators(seed: int, device: str = "cpu") -> None:
+    with TORCH_LOCK:
+        for generator in get_generators(device).values():
+            generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+@contextmanager
+def preserve_global_generators(device: str = "cpu") -> Iterator[None]:
+    states = get_global_rng_states(device)
+    try:
+        yield
+    finally:
+        set_global_rng_states(states, device)
 
 
 class SavedTorchState:
@@ -110,8 +143,7 @@ def configure_torch(config: Config) -> Iterator[None]:
         thread_count = torch.get_num_threads()
         torch.set_num_threads(config.threads)
         torch.backends.cudnn.deterministic = True  # or convolutions sum in an arbitrary order
-        # For user code outside any RngScope. The CPU's generator uses 32 bits of a seed.
-        RngScope(config.seed + 2**31, config.device).swap_states()
+        seed_global_generators(derive_seed(config.seed), config.device)  # for users' code
     try:
         yield
     finally:
@@ -172,7 +204,16 @@ def get_memory_limit(device: str) -> float:
     limits = [float("inf")]
     if os.name == "posix":
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in CGROUP_LIMIT_PATHS:
+    for path in iterate_cgroup_limit_paths():
         with suppress(OSError, ValueError):  # no such file, or "max"
-            limits.append(int(Path(path).read_text("utf-8")))
+            limits.append(int(path.read_text("utf-8")))
     return min(limits)
+
+
+def iterate_cgroup_limit_paths() -> Iterator[Path]:
+    """A limit may be on the process's own cgroup, or on any ancestor, as under Slurm."""
+    lines = PROCESS_CGROUPS.read_text("utf-8").splitlines() if PROCESS_CGROUPS.exists() else []
+    for line in lines:  # such as 0::/job/step
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        for root, name in CGROUP_LIMIT_FILES.items():
+            yield from (root / directory / name for directory in (group, *group.parents))

@@ -24,9 +24,11 @@ from torch.multiprocessing.spawn import start_processes
 
 sys.path.append(str(Path(__file__).parents[1]))  # the location of ddqn_lab in a clone
 import ddqn_lab as lab
-from ddqn_lab.envs import EnvFactory
-from ddqn_lab.runs import check_replay_memory
-from ddqn_lab.runtime import configure_torch
+from ddqn_lab.envs.factory import EnvFactory
+from ddqn_lab.envs.sync import SyncBatch
+from ddqn_lab.learning.collector import TrainingEpisode
+from ddqn_lab.learning.replay import check_replay_memory
+from ddqn_lab.runtime import TRAINING_STREAM, configure_torch, derive_seed, seed_global_generators
 
 # The columns of `worker_stats`, which has a row per worker. RETURN_SUM is over EPISODES episodes.
 STEPS, UPDATES, LOSS, MAX_ABS_REWARD, RETURN_SUM, EPISODES, DIVERGED = range(7)
@@ -47,15 +49,16 @@ def run_worker(rank: int, config: lab.Config, networks: list[Any], worker_stats:
         epsilon_steps=config.epsilon_steps // worker_count,
     )
     with configure_torch(config), EnvFactory(config, None) as factory:
+        seed_global_generators(derive_seed(config.seed, TRAINING_STREAM, rank))
         rng = np.random.default_rng([config.seed, 3, rank])
         online, target = networks  # the weights are shared; gradients and optimizer state are not
         agent: Any = lab.Agent(config, lambda: online, rng)
         agent.set_target(target)
-        envs = [factory.create_env() for _ in range(config.num_envs)]
+        envs = SyncBatch([factory.create_instance() for _ in range(config.num_envs)])
         collector = lab.Collector(config, envs, rng)
         try:
             for loss in lab.learn(config, agent, collector):
-                returns = collector.pop_returns()
+                returns = [episode.total_reward for episode in collector.pop_episodes()]
                 stats[[RETURN_SUM, EPISODES]] += sum(returns), len(returns)
                 stats[[UPDATES, LOSS]] = agent.updates, loss
                 stats[MAX_ABS_REWARD] = collector.max_abs_reward
@@ -90,7 +93,8 @@ def supervise_workers(
             agent.updates = int(totals[UPDATES])
             new = totals - reported_totals
             if new[EPISODES]:
-                collector.returns += [new[RETURN_SUM] / new[EPISODES]] * int(new[EPISODES])
+                mean_episode = TrainingEpisode(new[RETURN_SUM] / new[EPISODES], {})
+                collector.episodes += [mean_episode] * int(new[EPISODES])
                 reported_totals = totals
             yield worker_stats[:, LOSS].nanmean().item()
     finally:
@@ -109,11 +113,12 @@ def learn(
         raise lab.InputError("workers cannot swap roles without waiting, got twin=True")
     if config.device != "cpu":
         raise lab.InputError(f"workers share weights in main memory, got device={config.device}")
-    if collector.vector_adapter:
+    if collector.envs.is_concurrent:
         raise lab.InputError(f"drop vectorization_mode={config.vectorization_mode}; use --workers")
     if collector.steps:
         raise lab.InputError("workers cannot resume: a checkpoint lacks their buffers")
-    check_replay_memory(config, worker_count, [collector.states[:1]])
+    state_bytes = sum(array[0].nbytes for array in collector.observations.arrays)
+    check_replay_memory(config, worker_count, state_bytes)
     return supervise_workers(worker_count, agent, collector)
 
 

@@ -34,6 +34,7 @@ HYPERPARAMETERS: dict[str, Any] = dict(
     lr=0.001,
     sync_every=50,
     eval_every=200_000,
+    row_episodes=1,
     eval_episodes=5,
     eval_envs=5,
 )

@@ -23,7 +23,8 @@ from pixels import RandomActionWrapper
 from study import Result, create_process_pool, load_or_compute, publish_table, run_script
 
 import ddqn_lab as lab
-from ddqn_lab.plot import draw_curve, read_series
+from ddqn_lab.plot import draw_curve
+from ddqn_lab.report import read_run
 
 # Mnih and others (2015), Extended Data Table 2. No hyperparameter was tuned on Breakout.
 ATARI_SCORES = dict(Pong=18.9, Boxing=71.8, Freeway=30.3, Breakout=401.2)
@@ -103,7 +104,10 @@ def atari() -> None:
             [game, "ddqn", ATARI_SCORES[game], format_scores(runs), format_max_minutes(runs)]
         )
         draw_curve(
-            axes, [run["directory"] for run in runs], "train_return", label="training episodes"
+            axes,
+            [read_run(run["directory"]) for run in runs],
+            "train_return",
+            label="training episodes",
         )
         axes.axhline(ATARI_SCORES[game], color="k", linestyle=":", label="published DQN")
         axes.set_title(game)
@@ -136,12 +140,10 @@ def minatar() -> None:
     rows = []
     figure, grid = plt.subplots(1, len(MINATAR_SCORES), figsize=(15, 3.2), layout="constrained")
     for axes, (game, runs) in zip(grid, results.items(), strict=True):
-        directories = [run["directory"] for run in runs]
+        curves = [read_run(run["directory"]) for run in runs]
         ratio = f"{compute_mean(runs, 'score') / MINATAR_SCORES[game]:.2f}"
         greedy = f"{compute_mean(runs, 'return_mean'):.1f}"
-        return_at_5m = fmean(
-            dict(read_series(directory, "train_return"))[5_000_000] for directory in directories
-        )
+        return_at_5m = fmean(dict(curve.get_series("train_return"))[5_000_000] for curve in curves)
         rows.append(
             [
                 game,
@@ -153,8 +155,8 @@ def minatar() -> None:
                 f"{return_at_5m:.1f}",
             ]
         )
-        draw_curve(axes, directories, "return", label="greedy", color="C1")
-        draw_curve(axes, directories, "train_return", label="training episodes", color="C0")
+        draw_curve(axes, curves, "return", label="greedy", color="C1")
+        draw_curve(axes, curves, "train_return", label="training episodes", color="C0")
         axes.plot(5_000_000, MINATAR_SCORES[game], "k*", label="published DQN")
         axes.set(title=game, ylim=0)
     grid[0].legend(frameon=False, fontsize="small")

@@ -25,8 +25,8 @@ from time_to_solve import solve
 
 import ddqn
 import ddqn_lab as lab
-from ddqn_lab.checkpoints import CheckpointSaver
 from ddqn_lab.runtime import configure_torch
+from ddqn_lab.training.savers import CheckpointSaver
 
 EQUAL_WORK_STEPS = 12_000  # about as many as `ddqn.py --double` needs on CartPole
 ROUND_COUNT = 10

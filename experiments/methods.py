@@ -14,7 +14,8 @@ from study import (
 )
 
 from ddqn_lab import PRESETS
-from ddqn_lab.plot import draw_curve, read_series
+from ddqn_lab.plot import draw_curve
+from ddqn_lab.report import read_run
 
 STEPS = 300_000
 DOUBLE_DQN = dict(
@@ -37,7 +38,7 @@ OTHER_VARIANTS: dict[str, dict[str, Any]] = {
 
 def compute_late_mean(run: Result, column: str) -> float:
     """Return the mean over the last third of a run, since one evaluation is noisy."""
-    steps, values = read_series(run["directory"], column).T
+    steps, values = read_run(run["directory"]).get_series(column).T
     return float(values[steps > STEPS * 2 / 3].mean())
 
 
@@ -56,10 +57,10 @@ def stabilizers() -> None:
             for run in runs
         )
         rows.append([name, *returns, gap])
-        directories = [run["directory"] for run in runs]
-        draw_curve(top, directories, "train_return", color="C0")
-        draw_curve(bottom, directories, "q_predicted", color="C3", label="predicted")
-        draw_curve(bottom, directories, "q_actual", color="C2", label="actual")
+        curves = [read_run(run["directory"]) for run in runs]
+        draw_curve(top, curves, "train_return", color="C0")
+        draw_curve(bottom, curves, "q_predicted", color="C3", label="predicted")
+        draw_curve(bottom, curves, "q_actual", color="C2", label="actual")
         top.set(title=name, xlabel="", xticks=range(0, STEPS + 1, 150_000))
     grid[0, 0].set_ylabel("return in training")
     grid[1, 0].set_ylabel("value of the start state")

@@ -37,20 +37,35 @@ FAULTS = {  # name: (correct code, faulty code)
     "another default": ("default=0.0007", "default=0.001"),
     "best network aliased": ("copy.deepcopy(agent.online)", "agent.online"),
 }
-LAB_FAULTS = {  # name: (module, correct code, faulty code)
-    "n-step cut by instance 0": ("collectors", "is_greedy[i, action]", "is_greedy[0, action]"),
-    "instance 0's return reset": ("collectors", "returns[i] = 0.0", "returns[0] = 0.0"),
-    "best-ranked, not solving weights": ("trainer", "network), self.solved)", "network), False)"),
-    "twins share a seed": ("agents", "seed=int(rng.integers(2**31))", "seed=config.seed"),
-    "one seed for all evaluations": ("env_batches", "seeds.pop(index", "seeds.get(index"),
-    "negative rewards ignored": ("normalization", "rewards.abs()", "rewards.relu()"),
-    "negative inputs ignored": ("normalization", "input_offset).abs_()", "input_offset).relu()"),
-    "mean, not median curve": ("plot", "np.nanmedian", "np.nanmean"),
+LAB_FAULTS = {  # name: (module, test file, correct code, faulty code)
+    "n-step cut by instance 0": ("learning/collector", "collector", "greedy[i] or", "greedy[0] or"),
+    "another return reset": ("learning/collector", "collector", "[i] = 0.0", "[0] = 0.0"),
+    "twins share a seed": ("learning/agents", "agents", "int(rng.integers(2**31))", "config.seed"),
+    "negative rewards ignored": ("learning/normalization", "normalization", ".abs()", ".relu()"),
+    "outliers move the center": (
+        "learning/normalization", "normalization", ".median(dim=0).values", ".mean(dim=0)",
+    ),
+    "every episode seeded": ("evaluation/episodes", "episodes", "max(seeded_count, size)", "0"),
+    "a lucky row replaces": ("evaluation/selection", "selection", "not best.is_final:", "True:"),
+    "checkpoint interval not restarted": (
+        "training/savers", "checkpoints", "state)\n        self.save_time =", "state)\n        _ =",
+    ),
+    "newer model ignored": ("training/resuming", "resuming", "trainer.selector.restore_best", "id"),
+    "--load ignores make_eval_env": ("cli", "cli", 'hooks.get("make_eval_env") or ', ""),
+    "autoreset not cancelled": ("envs/native", "native", "self.awaits_reset[is_reset] = False", ""),
+    "workers ignore the seed": ("envs/subprocess", "subprocess", "factory.config.seed, ", ""),
+    "cuts not reported": ("evaluation/episodes", "subprocess", " | is_endless", ""),
+    "mean, not median curve": ("plot", "plot", "np.nanmedian", "np.nanmean"),
+}  # fmt: skip
+LAB_MODULES = {  # those that decide a result or keep it, and the test files that cover them
+    "envs/base envs/sync envs/native envs/subprocess": "backends native subprocess",
+    "learning/agents learning/averaging learning/collector": "agents averaging collector",
+    "learning/frames learning/replay": "replay",
+    "learning/layers learning/networks learning/normalization": "masks networks normalization",
+    "evaluation/criterion evaluation/episodes evaluation/selection": "criterion episodes selection",
+    "storage/checkpoints training/resuming training/savers": "checkpoints resuming callbacks",
+    "cli": "cli",
 }
-LAB_MODULES = (  # those that decide a result
-    "agents", "averaging", "buffers", "collectors", "env_batches", "evaluation", "networks",
-    "normalization", "selection",
-)  # fmt: skip
 
 
 def copy_project(destination: Path) -> None:
@@ -75,8 +90,8 @@ def passes_tests(path: str, test_path: str, correct: str = "", faulty: str = "")
 
 def faults() -> None:
     cases = {name: ("ddqn.py", "test_ddqn.py", *codes) for name, codes in FAULTS.items()}
-    for name, (module, correct, faulty) in LAB_FAULTS.items():
-        cases[name] = f"ddqn_lab/{module}.py", f"tests/test_{module}.py", correct, faulty
+    for name, (module, test_name, correct, faulty) in LAB_FAULTS.items():
+        cases[name] = f"ddqn_lab/{module}.py", f"tests/test_{test_name}.py", correct, faulty
     controls = {case[:2] for case in cases.values()}
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(lambda case: passes_tests(*case), controls)), "fails without a fault"
@@ -133,12 +148,12 @@ def mutmut() -> None:
 
 def lab() -> None:
     """Mutate the modules that decide a result, and run only the test files that cover them."""
-    paths = [f"ddqn_lab/{module}.py" for module in LAB_MODULES]
-    test_names = *LAB_MODULES, "vector_envs"  # test_vector_envs.py covers part of Collector
+    paths = [f"ddqn_lab/{module}.py" for module in " ".join(LAB_MODULES).split()]
+    test_names = " ".join(LAB_MODULES.values()).split()
     overrides = {
         "source_paths": ["ddqn_lab"],
         "only_mutate": paths,
-        "also_copy": ["ddqn.py", "experiments"],
+        "also_copy": ["ddqn.py", "examples", "experiments"],
         "pytest_add_cli_args_test_selection": [f"tests/test_{name}.py" for name in test_names],
     }
     run_mutmut(Path("build", "mutants-lab"), paths, overrides)

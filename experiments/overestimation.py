@@ -7,7 +7,8 @@ import numpy as np
 import study
 from study import Result, clear_directory, format_median_and_range, publish_table, run_sweep
 
-from ddqn_lab.plot import draw_curve, read_series
+from ddqn_lab.plot import draw_curve
+from ddqn_lab.report import read_run
 
 METHODS = {"DQN": {}, "Double DQN": dict(double=True), "Two networks": dict(twin=True)}
 NOISE: dict[str, dict[str, Any]] = {
@@ -28,7 +29,7 @@ FIRST_RUN: dict[str, dict[str, Any]] = {
 
 def format_peaks(runs: list[Result], column: str, digits: int) -> str:
     return format_median_and_range(
-        (read_series(run["directory"], column)[:, 1].max() for run in runs), digits
+        (read_run(run["directory"]).get_series(column)[:, 1].max() for run in runs), digits
     )
 
 
@@ -45,9 +46,9 @@ def noise() -> None:
     figure, grid = plt.subplots(1, len(NOISE), figsize=(11, 4), sharey=True, layout="constrained")
     for axes, panel in zip(grid, NOISE, strict=True):
         for i, method in enumerate(METHODS):
-            directories = [run["directory"] for run in results[panel, method]]
-            draw_curve(axes, directories, "q_predicted", color=f"C{i}", label=method)
-            draw_curve(axes, directories, "q_actual", color=f"C{i}", linestyle="--", linewidth=1)
+            curves = [read_run(run["directory"]) for run in results[panel, method]]
+            draw_curve(axes, curves, "q_predicted", color=f"C{i}", label=method)
+            draw_curve(axes, curves, "q_actual", color=f"C{i}", linestyle="--", linewidth=1)
         axes.set_title(f"Noise-v0, {panel}")
     grid[0].set_ylabel("start-state value: predicted (solid), actual (dashed)")
     grid[-1].legend(frameon=False)
@@ -55,7 +56,7 @@ def noise() -> None:
 
 
 def first_run() -> None:
-    common = dict(double=True, steps=7000, goal=np.inf, eval_episodes=10)
+    common = dict(double=True, steps=7000, goal=np.inf, eval_episodes=10, row_episodes=1)
     groups = {name: common | change for name, change in FIRST_RUN.items()}
     results = run_sweep(clear_directory("first-run"), groups, range(5))
     rows = [

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from study import Result
-from torch import Tensor
 
-from ddqn_lab.envs import EnvFactory
-from ddqn_lab.networks import NetworkMetadata, QFunction
-from ddqn_lab.runs import create_criterion
+from ddqn_lab.envs.checks import QFunction
+from ddqn_lab.envs.factory import EnvFactory
+from ddqn_lab.envs.spaces import ObservationEncoder, Observations
+from ddqn_lab.evaluation.criterion import Budget, run_solved_test
+from ddqn_lab.evaluation.episodes import Evaluator
+from ddqn_lab.runtime import ROW_STREAM
 
 PADDED_SIZES = 10, 25, 100  # the batch sizes for which JAX compiles the evaluation
 
@@ -25,7 +26,8 @@ class IntervalTimer:
 
     def __init__(self, factory: EnvFactory, intervals: Sequence[int]) -> None:
         self.start = time.perf_counter()  # advanced by the duration of each evaluation
-        self.criterion = create_criterion(factory, NetworkMetadata())
+        self.evaluator = Evaluator(factory, validate=lambda _: None)
+        self.budget = Budget()  # unlimited, as on all of Gymnasium's tasks
         self.results: dict[int, Result] = {
             interval: dict(solved=False, evaluating=0.0) for interval in intervals
         }
@@ -33,9 +35,9 @@ class IntervalTimer:
     def compile_evaluation(self, q: QFunction) -> None:
         """Compile `q` outside the timing. Only the shared criterion needs several batch sizes."""
         compilation_start = time.perf_counter()
-        shape: Any = self.criterion.evaluator.env.unwrapped.observation_space.shape
+        encoder = ObservationEncoder(self.evaluator.instance.env.observation_space)
         for size in PADDED_SIZES:
-            q(torch.zeros(size, *shape))
+            q(encoder.stack_rows([encoder.encode(encoder.space.sample())] * size))
         self.start += time.perf_counter() - compilation_start
 
     def get_unsolved_intervals(self) -> list[int]:
@@ -47,7 +49,9 @@ class IntervalTimer:
         if not due:
             return True
         evaluation_start = time.perf_counter()
-        _, solved = self.criterion.evaluate(q, steps)
+        row_counts = [self.evaluator.config.row_episodes]
+        row = self.evaluator.run_episodes(q, [ROW_STREAM], row_counts)
+        solved = bool(run_solved_test(self.evaluator, q, row, self.budget))
         seconds = time.perf_counter() - evaluation_start
         self.start += seconds
         for interval in due:
@@ -70,7 +74,8 @@ class IntervalTimer:
 def pad_batches(forward: Callable[[np.ndarray], Any]) -> QFunction:
     """Give a JAX network few batch sizes, or it would compile again whenever an episode ends."""
 
-    def compute_values(inputs: Tensor) -> np.ndarray:
+    def compute_values(observations: Observations) -> np.ndarray:
+        inputs = observations.convert_to_inputs("cpu")
         size = next(size for size in PADDED_SIZES if size >= len(inputs))
         padded = np.zeros((size, *inputs.shape[1:]), np.float32)
         padded[: len(inputs)] = inputs.numpy()

@@ -14,8 +14,9 @@ from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
 import ddqn_lab as lab
-from ddqn_lab.envs import EnvFactory
-from ddqn_lab.networks import QFunction, compute_q_values
+from ddqn_lab.envs.checks import QFunction
+from ddqn_lab.envs.factory import EnvFactory
+from ddqn_lab.learning.networks import compute_q_values
 from ddqn_lab.runtime import configure_torch
 
 # RL Baselines3 Zoo's tuned DQN settings. All use a 256-256 network.
@@ -45,7 +46,7 @@ ZOO_ATARI_SETTINGS: dict[str, Any] = dict(  # with half its buffer, which then f
 
 def build_sb3(env: str, **settings: Any) -> tuple[Any, QFunction]:
     model = DQN("MlpPolicy", env, device="cpu", **settings)
-    return model, partial(compute_q_values, model.q_net.q_net)
+    return model, partial(compute_q_values, model.q_net.q_net, device="cpu")
 
 
 def build_sbx(env: str, **settings: Any) -> tuple[Any, QFunction]:

@@ -10,7 +10,7 @@ from rejax import PQN
 from study import Result
 
 import ddqn_lab as lab
-from ddqn_lab.envs import EnvFactory
+from ddqn_lab.envs.factory import EnvFactory
 
 # From rejax's configs/gymnax, which has the same values for CartPole, Acrobot and MountainCar.
 SETTINGS: dict[str, Any] = dict(

@@ -14,12 +14,8 @@ import numpy as np
 import shop
 import study
 from study import Result, create_process_pool, format_median_and_range, make_fast_config
-from torch import Tensor
 
 import ddqn_lab as lab
-from ddqn_lab.envs import EnvFactory
-from ddqn_lab.evaluation import compute_final_score
-from ddqn_lab.networks import NetworkMetadata, QFunction, compute_q_values
 from ddqn_lab.runtime import configure_torch
 
 SEEDS = range(5)
@@ -82,15 +78,12 @@ def penalty() -> None:
     study.publish_table("penalty", ["Penalty", "`--preset fast`"], rows)
 
 
-def score_policy(config: lab.Config, q: QFunction, seed: int = 1000, episodes: int = 1000) -> float:
-    config = replace(config, seed=seed, eval_episodes=episodes)
-    with configure_torch(config), EnvFactory(config, None) as factory:
-        return compute_final_score(factory, NetworkMetadata(), q).return_mean
+def score_policy(config: lab.Config, policy: Any, seed: int = 1000, episodes: int = 1000) -> float:
+    return lab.evaluate(policy, replace(config, seed=seed, eval_episodes=episodes)).return_mean
 
 
 def score_ddqn(config: lab.Config, seed: int) -> float:
-    network = lab.train(replace(config, seed=seed)).network
-    return score_policy(config, partial(compute_q_values, network))
+    return score_policy(config, lab.train(replace(config, seed=seed)).network)
 
 
 def score_sb3(config: lab.Config, seed: int) -> float:
@@ -98,32 +91,33 @@ def score_sb3(config: lab.Config, seed: int) -> float:
     import peers  # only this part needs Stable-Baselines3
 
     with configure_torch(config):
-        model, q = peers.build_sb3(config.env, seed=seed)
+        model, _ = peers.build_sb3(config.env, seed=seed)
+        network = model.q_net.q_net
         weights_by_return = {}
 
         def save_weights(*_: object) -> bool:
             if model.num_timesteps % config.eval_every == 0:
-                mean_return = score_policy(config, q, seed, episodes=100)
-                weights_by_return[mean_return] = deepcopy(model.q_net.state_dict())
+                mean_return = score_policy(config, network, seed, episodes=100)
+                weights_by_return[mean_return] = deepcopy(network.state_dict())
             return True
 
         model.learn(config.steps, callback=save_weights)
-        model.q_net.load_state_dict(weights_by_return[max(weights_by_return)])
-        return score_policy(config, q)
+        network.load_state_dict(weights_by_return[max(weights_by_return)])
+        return score_policy(config, network)
 
 
-def compute_reorder_values(point: int, level: int, inputs: Tensor) -> np.ndarray:
+def select_order(point: int, level: int, observation: np.ndarray) -> int:
     """When stock and orders in transit total less than `point`, order up to about `level`."""
-    position = inputs.numpy().sum(axis=1, keepdims=True)  # (B, 1)
-    shortfall = np.where(position < point, level - position, 0)
-    return -abs(shortfall - np.array(shop.ORDER_SIZES))  # type: ignore[no-any-return]
+    position = observation.sum()
+    shortfall = level - position if position < point else 0
+    return int(abs(shortfall - np.array(shop.ORDER_SIZES)).argmin())
 
 
-def compute_thermostat_values(inputs: Tensor) -> np.ndarray:
+def select_heating_rate(observation: np.ndarray) -> int:
     """Select the action whose expected next temperature is nearest to the setpoint."""
-    indoor, outdoor = np.hsplit(inputs.numpy(), 2)  # (B, 1) each
-    expected = indoor - heat_pump.LOSS_RATE * (indoor - outdoor) + heat_pump.HEATING_RATES
-    return -abs(expected - heat_pump.SETPOINT)  # type: ignore[no-any-return]
+    indoor, outdoor = observation
+    expected = indoor - heat_pump.LOSS_RATE * (indoor - outdoor) + np.array(heat_pump.HEATING_RATES)
+    return int(abs(expected - heat_pump.SETPOINT).argmin())
 
 
 def score_seeds(score_seed: Callable[[int], float], unit: float = 1) -> str:
@@ -134,7 +128,7 @@ def score_seeds(score_seed: Callable[[int], float], unit: float = 1) -> str:
 def temperature() -> None:
     config = HEAT_PUMP_CONFIG
     row = [
-        f"{score_policy(config, compute_thermostat_values):.1f}",
+        f"{score_policy(config, select_heating_rate):.1f}",
         score_seeds(partial(score_ddqn, config)),
         score_seeds(partial(score_ddqn, replace(config, auto_scale=False))),
     ]
@@ -144,7 +138,7 @@ def temperature() -> None:
 
 def inventory() -> None:
     grid = product(range(200, 600, 50), range(500, 1000, 50))
-    rules = (partial(compute_reorder_values, point, level) for point, level in grid)
+    rules = (partial(select_order, point, level) for point, level in grid)
     best_rule = max(rules, key=lambda rule: score_policy(SHOP_CONFIG, rule, seed=0, episodes=200))
     point, level = best_rule.args
     rule_profit = f"{score_policy(SHOP_CONFIG, best_rule) / 1000:.1f}"

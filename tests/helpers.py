@@ -12,10 +12,12 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import ddqn_lab as lab
-from ddqn_lab.envs import DiscreteEnvAdapter, EnvFactory
-from ddqn_lab.evaluation import PERIODIC_STREAM, Evaluator
-from ddqn_lab.networks import NetworkMetadata
-from ddqn_lab.preprocessing import ObservationEncoder
+from ddqn_lab.envs.factory import EnvFactory
+from ddqn_lab.envs.instance import EnvInstance
+from ddqn_lab.envs.spaces import ObservationEncoder, State, stack_states
+from ddqn_lab.envs.sync import SyncBatch
+from ddqn_lab.evaluation.episodes import Evaluator
+from ddqn_lab.learning.networks import NetworkMetadata
 from test_ddqn import SEED, StepCounterEnv, get_weights, make_rng
 
 MODELS = Path(__file__).with_name("models")  # each named after the commit that saved it
@@ -23,7 +25,8 @@ SCALAR_ENCODER = ObservationEncoder(Box(-np.inf, np.inf, (1,)))
 
 
 def make_test_config(**settings):
-    defaults = dict(seed=SEED, steps=60, hidden=(8,), warmup=0, batch_size=4, eval_episodes=2)
+    defaults = dict(seed=SEED, steps=60, hidden=(8,), warmup=0, batch_size=4)
+    defaults |= dict(row_episodes=1, eval_episodes=2)
     return lab.Config(**defaults | settings)
 
 
@@ -32,12 +35,12 @@ def make_fast_config(**settings):
 
 
 def make_state(number):
-    return SCALAR_ENCODER.encode([number])
+    return State(SCALAR_ENCODER.stack_rows([SCALAR_ENCODER.encode([number])]), 0)
 
 
 def make_collector(envs, **settings):
     config = make_test_config(**dict(steps=10**6) | settings)
-    return lab.Collector(config, list(map(DiscreteEnvAdapter, envs)), make_rng())
+    return lab.Collector(config, SyncBatch(list(map(EnvInstance, envs))), make_rng())
 
 
 def run_collector(collector, network, iterations):
@@ -49,7 +52,7 @@ def run_collector(collector, network, iterations):
 
 def make_evaluator(make_env, **settings):
     factory = EnvFactory(make_test_config(**settings), make_env)
-    return Evaluator(factory, NetworkMetadata(), PERIODIC_STREAM)
+    return Evaluator(factory, NetworkMetadata().validate_instance)
 
 
 def make_q_function(*values):
@@ -114,6 +117,21 @@ def make_scripted_loop(greedy_actions):
             yield 0.0
 
     return loop
+
+
+def convert_to_inputs(states):
+    return stack_states(states).convert_to_inputs("cpu")
+
+
+class TransitionList(list):
+    """A buffer that holds each state as a list of inputs."""
+
+    def add_observations(self, batch, previous, mask):
+        pass
+
+    def add(self, transition):
+        state, next_state = convert_to_inputs([transition.state, transition.next_state]).tolist()
+        self.append(transition._replace(state=state, next_state=next_state))
 
 
 class InstanceRecorder(list):

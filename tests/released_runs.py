@@ -48,7 +48,7 @@ RUNS = {  # name: (settings, a function that returns the hooks)
     ),
     "taxi": (
         FAST | dict(steps=640, eval_every=1000),
-        lambda: get_example_hooks("taxi", make_env="make_env", make_network="MaskedNetwork"),
+        lambda: get_example_hooks("taxi_legacy", make_env="make_env", make_network="MaskedNetwork"),
     ),
     "games": (
         SMALL | dict(env="MinAtar/Breakout-v0", optimizer="adam", eval_every=1000),
@@ -66,7 +66,7 @@ RUNS = {  # name: (settings, a function that returns the hooks)
 }
 
 
-def summarize_agent(trainer):
+def summarize_agent(trainer, row_count=None):
     """Return the counters, and sums over the weights and over each column of replay."""
     agent = getattr(trainer.agent, "agents", [trainer.agent])[0]
     agent.buffer.write_pending()
@@ -81,6 +81,6 @@ def summarize_agent(trainer):
     weights = [torch.cat([item.flatten() for item in net.parameters()]) for net in networks]
     return {
         "counters": [trainer.collector.steps, agent.updates, len(buffer), buffer.position],
-        "replay": list(map(compute_sum, buffer.sample(len(buffer)))),
+        "replay": list(map(compute_sum, buffer.sample(row_count or len(buffer)))),
         "weights": list(map(compute_sum, weights)),
     }

@@ -16,7 +16,7 @@ from torch import nn
 
 import ddqn_lab as lab
 from ddqn_lab import PRESETS, Config
-from ddqn_lab.agents import TwinAgent
+from ddqn_lab.learning.agents import TwinAgent
 from test_ddqn import SEED, ChainEnv, StepCounterEnv, get_weights, make_constant_network, make_rng
 
 

@@ -7,11 +7,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import MODELS, make_terminal_batch, make_test_config, read_summary
+from helpers import MODELS, make_terminal_batch, make_test_config, read_summary, run_collector
 
 import ddqn_lab as lab
-from ddqn_lab.envs import EnvFactory
-from ddqn_lab.runs import create_agent
+from ddqn_lab.envs.factory import EnvFactory
+from ddqn_lab.envs.sync import SyncBatch
+from ddqn_lab.training.assembly import create_agent
 from test_ddqn import SEED, make_constant_network, make_rng
 
 pytest.importorskip("ale_py", reason="needs the atari extra, whose ale-py has no wheel for 3.15")
@@ -145,27 +146,33 @@ def test_atari_resumes_a_checkpoint_of_version_4_0(run_example, tmp_path):
     assert read_summary()["steps"] == 50
 
 
-def test_atari_resumes_a_checkpoint_of_version_4_1(printed_score, run_example):
-    checkpoint = torch.load("run/checkpoint.pt")
+def test_atari_resumes_a_checkpoint_of_version_4_1(run_example, tmp_path):
+    checkpoint = torch.load(MODELS / "acaee29-atari-checkpoint.pt")
     checkpoint["components"] = ["DiscountScheduleAgent", "ReplayBuffer", "ActionRepeatCollector"]
     for name in "max_repeat", "average_steps":
         del checkpoint["config"][name]
     del checkpoint["trainer"]["average"]
     del checkpoint["trainer"]["agent"]["buffer"]["priorities"]
+    (tmp_path / "run").mkdir()
     torch.save(checkpoint, "run/checkpoint.pt")
-    run_example("atari", "--resume run --steps 400")
+    run_example("atari", "--resume run")
     assert read_summary()["config"]["max_repeat"] == 100
 
 
 def collect_actions(selected_action, count):
     """Return the actions that replay stores, and those that the emulator gets on every frame."""
-    config = make_test_config(env=atari.ENV_IDS["Boxing"])
-    env = EnvFactory(config, None).create_env()
-    collector = atari.ExecutedActionCollector(config, [env], make_rng())
+    config = make_test_config(
+        env=atari.ENV_IDS["Boxing"], steps=count, epsilon_start=0, epsilon_end=0
+    )
+    instance = EnvFactory(config, None).create_instance()
+    collector = atari.ExecutedActionCollector(config, SyncBatch([instance]), make_rng())
+    emulator = instance.env.unwrapped
     emulator_actions = []
-    emulator_step = env.unwrapped.step
-    env.unwrapped.step = lambda action: emulator_actions.append(action) or emulator_step(action)
-    return [collector.step(0, selected_action).action for _ in range(count)], emulator_actions
+    emulator_step = emulator.step
+    emulator.step = lambda action: emulator_actions.append(action) or emulator_step(action)
+    buffer = run_collector(collector, lambda _: torch.eye(18)[[selected_action]], count)
+    buffer.choose = np.arange
+    return buffer.sample(count).actions.tolist(), emulator_actions
 
 
 def test_executed_action_collector_stores_what_the_emulator_got():

@@ -3,9 +3,11 @@ import time
 from dataclasses import asdict
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import pytest
 from helpers import (
+    assert_same_weights,
     make_fault_injector,
     make_test_config,
     read_rows,
@@ -14,7 +16,7 @@ from helpers import (
 )
 
 import ddqn_lab as lab
-from ddqn_lab.callbacks import format_summary
+from ddqn_lab.training.callbacks import format_summary
 from test_ddqn import StepCounterEnv
 
 # The console
@@ -30,14 +32,16 @@ def test_console_logger_names_method_task_and_goal(settings, method):
 
 
 def test_console_logger_says_when_there_is_no_goal():
-    assert "no goal (set --goal)" in train_and_get_log(make_test_config(), StepCounterEnv)[0]
+    assert "no goal" in train_and_get_log(make_test_config(), StepCounterEnv)[0]
 
 
 def test_console_logger_prints_the_columns_of_the_csv_file():
     _, header, line, *_ = train_and_get_log(make_test_config(), StepCounterEnv, out="run")
     printed = dict(zip(header.split(), map(float, line.replace("/60", "").split()), strict=True))
     (row,) = read_rows()
-    assert printed == pytest.approx({name: float(text) for name, text in row.items()}, abs=0.051)
+    assert printed == pytest.approx(
+        {name: float(text) for name, text in row.items()}, abs=0.051, nan_ok=True
+    )
 
 
 def test_console_logger_marks_a_row_with_a_cut_episode():
@@ -52,7 +56,7 @@ def test_console_logger_prints_warnings():
 
 def test_console_logger_reports_progress_of_a_slow_evaluation(monkeypatch):
     monkeypatch.setattr(time, "perf_counter", count().__next__)  # a second per call
-    lines = train_and_get_log(make_test_config(steps=1), partial(StepCounterEnv, 30))
+    lines = train_and_get_log(make_test_config(steps=30), partial(StepCounterEnv, 30))
     assert sum(line.startswith("evaluating") for line in lines) > 10
 
 
@@ -93,9 +97,12 @@ def test_csv_logger_writes_the_rows_of_the_result():
 
 @pytest.mark.parametrize("goal, ended", [(5, "solved"), (6, "out of steps")])
 def test_model_saver_writes_the_fields_of_the_result(goal, ended):
-    result = lab.train(make_test_config(goal=goal), StepCounterEnv, out="run")
+    result = lab.train(make_test_config(goal=goal, eval_episodes=30), StepCounterEnv, out="run")
     expected = dict(ended=ended, solved=result.solved, steps=result.steps, seconds=result.seconds)
-    assert read_summary().items() >= (expected | result.score._asdict()).items()
+    assert (
+        read_summary().items()
+        >= (expected | result.score._asdict() | {"returns": [5] * 30}).items()
+    )
 
 
 def test_model_saver_writes_the_config_as_strict_json():
@@ -130,3 +137,44 @@ def test_tensorboard_logger_writes_each_row_once_across_a_resume():
     events = module.EventAccumulator("run").Reload().Scalars("return")
     expected = [(row["step"], row["return"]) for row in result.metrics]
     assert [(event.step, event.value) for event in events] == expected
+
+
+class SuccessReporter(StepCounterEnv):
+    """Reports success only after 45 steps, so that the first row lacks the column."""
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {"is, success": True} if self.t == 5 and len(self.actions) > 45 else {}
+
+
+def test_metrics_saver_adds_a_column_that_appears_late():
+    config = make_test_config(steps=100, eval_every=10, num_envs=2)
+    result = lab.train(config, SuccessReporter, out="run")
+    expected = [str(row.get("info/is, success", "nan")) for row in result.metrics]
+    assert [row["info/is, success"] for row in read_rows()] == expected
+    assert {"nan", "1.0"} == set(expected)
+
+
+def fail_replace(monkeypatch, name, failing_calls):
+    original = os.replace
+    calls = count(1)
+
+    def replace(source, destination):
+        if Path(destination).name == name and next(calls) in failing_calls:
+            raise PermissionError("the file is open in another program")
+        original(source, destination)
+
+    monkeypatch.setattr(os, "replace", replace)
+
+
+def test_run_survives_one_failed_write_of_the_model(monkeypatch):
+    fail_replace(monkeypatch, "model.pt", failing_calls=[2])
+    result = lab.train(make_test_config(eval_every=20), out="run")
+    assert result.warnings[0].startswith("no new model.pt")
+    assert_same_weights(lab.load("run")[0], result.network)
+
+
+def test_summary_has_the_warning_of_a_failed_last_checkpoint(monkeypatch):
+    fail_replace(monkeypatch, "checkpoint.pt", failing_calls=[2])
+    lab.train(make_test_config(), out="run")
+    assert read_summary()["warnings"][-1].startswith("no new checkpoint.pt")

@@ -30,7 +30,8 @@ from prioritized import PrioritizedAgent
 from torch import nn
 
 import ddqn_lab as lab
-from ddqn_lab import checkpoints
+from ddqn_lab.storage import checkpoints
+from ddqn_lab.training.resuming import INEXACT_RESUME
 from test_ddqn import StepCounterEnv, get_weights
 
 
@@ -72,7 +73,7 @@ def train_variant(name, out, resume=False, checkpoint_seconds=300, steps=STEPS, 
 def read_outcome(directory):
     """Return all that a run has produced, except its timing."""
     rows = [row | {"seconds": None} for row in read_rows(directory)]
-    summary = read_summary(directory) | dict.fromkeys(["seconds", "setup", "config"])
+    summary = read_summary(directory) | dict.fromkeys(["seconds", "setup", "config", "warnings"])
     weights = torch.load(f"{directory}/model.pt")["weights"]
     agent = torch.load(f"{directory}/checkpoint.pt", weights_only=True)["trainer"]["agent"]
     online_weights = agent.get("agents", [agent])[0]["online"]
@@ -165,10 +166,10 @@ def test_resume_with_more_steps_extends_a_finished_run(first_steps):
 
 
 @pytest.mark.parametrize(
-    "changes, expected_steps", [({}, 20), (dict(steps=99), 40), (dict(goal=math.inf), 60)]
+    "changes, expected_steps", [({}, 20), (dict(steps=999), 40), (dict(goal=math.inf), 300)]
 )
 def test_resume_continues_a_solved_run_only_for_more_steps_or_a_new_goal(changes, expected_steps):
-    config = make_test_config(goal=5, eval_every=20)
+    config = make_test_config(goal=5, steps=300, eval_every=20, eval_episodes=30)
     lab.train(config, StepCounterEnv, out="run")
     result = lab.train(replace(config, **changes), StepCounterEnv, out="run", resume=True)
     assert result.steps == expected_steps
@@ -187,8 +188,9 @@ def test_resume_says_when_an_episode_cannot_be_replayed():
         return env
 
     lab.train(make_test_config(steps=32), make_env, out="run")
-    (warning,) = lab.train(make_test_config(), make_env, out="run", resume=True).warnings
-    assert "continues with new episodes" in warning
+    assert (
+        INEXACT_RESUME in lab.train(make_test_config(), make_env, out="run", resume=True).warnings
+    )
 
 
 def test_resume_after_an_environment_error_keeps_the_steps_before_it():
@@ -204,10 +206,10 @@ def test_resume_after_an_environment_error_keeps_the_steps_before_it():
 def test_resume_continues_a_released_checkpoint():
     Path("run").mkdir()
     shutil.copy(MODELS / "checkpoint-format-1.pt", "run/checkpoint.pt")
-    config = lab.Config(**torch.load("run/checkpoint.pt")["config"] | dict(steps=STEPS))
+    config = lab.Config(**checkpoints.read_checkpoint("run")["config"] | dict(steps=STEPS))
     result = lab.train(config, out="run", resume=True)
     expected = lab.train(config)
-    assert result.warnings == []
+    assert INEXACT_RESUME not in result.warnings
     torch.testing.assert_close(get_weights(result.network), get_weights(expected.network))
 
 
@@ -225,6 +227,19 @@ def test_checkpoint_is_written_every_checkpoint_seconds(checkpoint_seconds, expe
     config = make_test_config(steps=10, checkpoint_seconds=checkpoint_seconds)
     lab.train(config, out="run", make_collector=make_collector)
     assert saved_steps == [expected_steps]
+
+
+def test_checkpoint_interval_restarts_after_each_write(monkeypatch):
+    class Clock(lab.Callback):
+        def on_iteration_end(self):
+            saved_steps.add(read_checkpoint_steps())
+            now[0] += 1
+
+    now = [0]
+    saved_steps = set()
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    lab.train(make_test_config(steps=10, checkpoint_seconds=4), out="run", callbacks=[Clock()])
+    assert saved_steps == {0, 4, 8}
 
 
 def test_checkpoint_is_not_written_at_zero_seconds():
@@ -247,9 +262,9 @@ def test_checkpoint_survives_a_full_disk(monkeypatch):
             pass
 
     lab.train(make_test_config(steps=30), out="run")
-    write_checkpoint = checkpoints.write_checkpoint
+    write_archive = checkpoints.write_archive
     monkeypatch.setattr(
-        checkpoints, "write_checkpoint", lambda content, file: write_checkpoint(content, FullDisk())
+        checkpoints, "write_archive", lambda content, file: write_archive(content, FullDisk())
     )
     result = lab.train(make_test_config(), out="run", resume=True)
     assert read_checkpoint_steps() == 30

@@ -5,12 +5,19 @@ import shlex
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
 import gymnasium as gym
 import pytest
-from helpers import assert_same_weights, make_test_config, read_rows, read_summary
+from helpers import (
+    assert_same_weights,
+    make_fault_injector,
+    make_test_config,
+    read_rows,
+    read_summary,
+)
 from torch import nn
 
 import ddqn_lab as lab
@@ -35,6 +42,10 @@ def make_linear_network(shape, action_count):
         ("--env-kwargs color", "NAME=VALUE, got color"),
         ("--env-kwargs is_slippery=False,map_name=8x8", "NAME=VALUE"),
         ("--env-kwargs is_slippery=False, map_name=8x8", "NAME=VALUE"),
+        ("--env-kwargs x={[]:1}", "invalid literal"),
+        ("--resume ''", "--resume must be a path, got an empty string"),
+        ("--init-from ''", "--init-from must be a path"),
+        ("--out ''", "--out must be a path"),
         ("--render", "add --load"),
         ("--preset slow", "invalid choice"),
         ("--load missing.pt", "no file missing.pt"),
@@ -142,20 +153,97 @@ def test_main_load_uses_the_programs_factory(run_cli, capsys):
 
 
 def test_main_resume_takes_the_saved_settings(run_cli):
-    run_cli("--preset fast --steps 480 --eval-every 160 --eval-episodes 2 --out short")
-    run_cli("--preset fast --steps 800 --eval-every 160 --eval-episodes 2 --out long")
+    run_cli(
+        "--preset fast --no-lr-decay --steps 480 --eval-every 160 --eval-episodes 2 --out short"
+    )
+    run_cli("--preset fast --no-lr-decay --steps 800 --eval-every 160 --eval-episodes 2 --out long")
     run_cli("--resume short --steps 800")
     assert_same_weights(lab.load("short")[0], lab.load("long")[0])
 
 
 @pytest.mark.parametrize("flag", ["--load", "--resume", "--init-from"])
 def test_main_imports_a_module_only_when_the_user_names_it(run_cli, flag):
-    source = "import gymnasium\ngymnasium.register('Custom-v0', 'test_ddqn:StepCounterEnv')"
-    Path("custom.py").write_text(source, "utf-8")
+    Path("custom.py").write_text(CUSTOM_MODULE, "utf-8")
     run_cli("--env custom:Custom-v0 --steps 9 --out run")
     del sys.modules["custom"], gym.registry["Custom-v0"]
-    assert "name the environment again" in run_cli(f"{flag} run")
+    assert "add --env custom:Custom-v0" in run_cli(f"{flag} run")
     assert "custom" not in sys.modules
+
+
+def test_main_load_evaluates_on_the_programs_held_out_environment(run_cli, capsys):
+    hooks = dict(make_env=StepCounterEnv, make_eval_env=partial(StepCounterEnv, 3))
+    lab.train(make_test_config(), out="run", **hooks)
+    run_cli("--load run", **hooks)
+    assert "return 3.00" in capsys.readouterr().out
+
+
+# Hints
+
+CUSTOM_MODULE = "import gymnasium\ngymnasium.register('Custom-v0', 'test_ddqn:StepCounterEnv')"
+
+
+def paste_command(run_cli, text, label, **hooks):
+    """Run the flags of the command that `text` gives after `label`."""
+    command = next(line for line in text.splitlines() if line.startswith(label))
+    return run_cli(command[re.search(" --(resume|load)", command).start() :], **hooks)
+
+
+@pytest.fixture
+def custom_env_id():
+    Path("custom.py").write_text(CUSTOM_MODULE, "utf-8")
+    yield "custom:Custom-v0"
+    del sys.modules["custom"], gym.registry["Custom-v0"]
+
+
+def test_hint_to_resume_works_for_a_module_id(run_cli, capsys, custom_env_id):
+    make_collector = make_fault_injector(5, partial(signal.raise_signal, signal.SIGINT))
+    run_cli(f"--env {custom_env_id} --steps 9 --out 'my run'", make_collector=make_collector)
+    paste_command(run_cli, capsys.readouterr().err, "Continue it:")
+    assert read_summary("my run")["steps"] == 9
+
+
+def test_hint_to_use_the_model_works_without_a_render_mode(run_cli, capsys, custom_env_id):
+    run_cli(f"--env {custom_env_id} --steps 9")
+    paste_command(run_cli, capsys.readouterr().out, "Score it:")
+    assert "return 5.00" in capsys.readouterr().out
+
+
+def test_hint_to_use_the_model_works_for_a_vector_factory(run_cli, capsys):
+    hooks = dict(make_vector_env=lambda count: gym.vector.SyncVectorEnv([StepCounterEnv] * count))
+    run_cli("--steps 9", **hooks)
+    paste_command(run_cli, capsys.readouterr().out, "Score it:", **hooks)
+    assert "return 5.00" in capsys.readouterr().out
+
+
+def test_hint_to_name_the_module_works_as_a_flag_and_as_a_keyword(run_cli, custom_env_id):
+    run_cli(f"--env {custom_env_id} --steps 9 --out run")
+    assert run_cli("--load run " + run_cli("--load run").split("add ")[1]) is None
+    with pytest.raises(lab.InputError) as error:
+        lab.load("run")
+    _, config = eval(f"lab.load('run', {str(error.value).split('`')[1]})")
+    assert config.env == custom_env_id
+
+
+def test_hint_to_resume_works_as_a_keyword():
+    config = make_test_config()
+    make_collector = make_fault_injector(5, partial(signal.raise_signal, signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt) as error:
+        lab.train(config, out="run", make_collector=make_collector)
+    keyword = "".join(note.split("`")[1] for note in error.value.__notes__ if "`" in note)
+    assert eval(f"lab.train(config, out='run', {keyword})").steps == config.steps
+
+
+@pytest.mark.parametrize(
+    "hint, expected",
+    [
+        ("pass `num_envs=1, eval_envs=1`", dict(num_envs=1, eval_envs=1)),
+        ("set `auto_scale=True`", dict(auto_scale=True)),
+        ("set `max_episode_steps=1000`", dict(max_episode_steps=1000)),
+    ],
+)
+def test_suggested_settings_parse_as_flags(hint, expected):
+    _, *flags = shlex.split(cli.convert_hints(hint))
+    assert vars(lab.make_parser().parse_args(flags)) == expected
 
 
 # Errors and signals
@@ -168,8 +256,8 @@ def test_main_reports_divergence_with_its_step(run_cli):
 def test_main_reports_an_interrupt_and_how_to_continue(run_cli, monkeypatch, capsys):
     monkeypatch.setattr(lab.Collector, "collect", Mock(side_effect=KeyboardInterrupt))
     run_cli("--out run")
-    expected = "\nInterrupted\nThe run is saved in run\nContinue it with --resume run\n"
-    assert capsys.readouterr().err == expected
+    expected = "\nInterrupted\nThe run is saved in run\nContinue it: .* --resume run\n"
+    assert re.fullmatch(expected, capsys.readouterr().err)
 
 
 def test_main_exits_with_130_on_an_interrupt_before_the_run(run_cli, monkeypatch):

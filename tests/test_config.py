@@ -38,6 +38,7 @@ def test_config_rejects_negative_values(name):
         (dict(optimizer="sgd"), "optimizer must be rmsprop or adam, got sgd"),
         (dict(twin=True, polyak=0.5), "twin=True requires polyak=0, got polyak=0.5"),
         (dict(PRESETS["online"], n_step=3), "buffer_size must be at least 3 for n_step=3, got 1"),
+        (dict(threads=1e10), "threads must be at most 1024, got 10000000000"),
         (dict(max_repeat=0), "max_repeat must be positive and finite, got 0"),
     ],
 )

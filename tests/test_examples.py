@@ -113,7 +113,7 @@ def test_taxi_takes_every_action_but_only_where_legal():
             return self.env.step(action)
 
     config = replace(taxi.CONFIG, seed=SEED, steps=3000, eval_episodes=2)
-    lab.train(config, lambda: LegalityChecker(taxi.make_env()), taxi.MaskedNetwork)
+    lab.train(config, lambda: LegalityChecker(taxi.make_env()))
     assert actions == set(range(6))
 
 

@@ -12,8 +12,10 @@ from torch.testing import assert_close
 
 import ddqn_lab as lab
 from ddqn_lab import Config
-from ddqn_lab.envs import DiscreteEnvAdapter
-from ddqn_lab.networks import build_network, compute_q_values, get_metadata
+from ddqn_lab.envs.instance import EnvInstance
+from ddqn_lab.envs.spaces import ObservationEncoder
+from ddqn_lab.learning.networks import build_network, compute_q_values, get_metadata
+from ddqn_lab.storage.migrations import ENCODERS
 from test_ddqn import SEED, StepCounterEnv
 
 UNIT_BOX = Box(-1, 1, (4,))
@@ -24,10 +26,15 @@ def make_seeded_mlp(space=UNIT_BOX, **settings):
     return lab.mlp(space, 2, Config(**settings))
 
 
-def make_reset_adapter(env):
-    adapter = DiscreteEnvAdapter(env)
-    adapter.reset()
-    return adapter
+def compute_identity_values(rows):
+    observations = ObservationEncoder(Box(0, 1, (2,))).encode_batch(rows, len(rows))
+    return compute_q_values(nn.Identity(), observations, "cpu")
+
+
+def make_reset_instance(env):
+    instance = EnvInstance(env)
+    instance.reset()
+    return instance
 
 
 @pytest.mark.parametrize("layer_norm", [False, True])
@@ -42,12 +49,6 @@ def test_mlp_applies_layer_norm_before_each_relu(layer_norm):
             features = (features - mean) / (variance + 1e-5) ** 0.5
         features = features.clamp(min=0)
     assert_close(network(states), head(features))
-
-
-def test_mlp_scale_inputs_enlarges_only_the_weights_of_narrow_inputs():
-    space = Box(np.float32([-0.1, 0, -5, 0, 0]), np.float32([0.05, 0.5, 5, np.inf, 1e-9]))
-    expected = make_seeded_mlp(space)[1].weight * torch.tensor([10, 2, 1, 1, 1000])
-    assert_close(make_seeded_mlp(space, scale_inputs=True)[1].weight, expected)
 
 
 def test_mlp_init_gain_scales_only_the_first_layer_and_layer_norms():
@@ -67,20 +68,20 @@ def test_mlp_auto_scale_normalizes():
 
 
 def test_build_network_passes_the_input_shape_and_action_count():
-    env = make_reset_adapter(RandomObservationEnv(Discrete(5), Discrete(3)))
+    env = make_reset_instance(RandomObservationEnv(Discrete(5), Discrete(3)))
     network = build_network(Config(), env, lambda shape, count: nn.Linear(*shape, count))
     assert network.weight.shape == (3, 5)
 
 
 def test_build_network_moves_the_network_to_the_device():
-    network = build_network(Config(device="meta"), make_reset_adapter(StepCounterEnv()), None)
+    network = build_network(Config(device="meta"), make_reset_instance(StepCounterEnv()), None)
     assert next(network.parameters()).is_meta
 
 
 def test_build_network_records_the_preprocessing_version():
-    env = DiscreteEnvAdapter(StepCounterEnv(), preprocessing_version=2)
+    env = EnvInstance(StepCounterEnv(), make_encoder=ENCODERS[2])
     env.reset()
-    assert get_metadata(build_network(Config(), env, None)).preprocessing_version == 2
+    assert get_metadata(build_network(Config(), env, None)).encoder_class is ENCODERS[2]
 
 
 def test_build_network_rejects_a_wrong_output_shape():
@@ -118,13 +119,13 @@ def test_network_that_caches_a_tensor_on_its_first_pass_learns():
 @pytest.mark.parametrize("values", [(-math.inf, -math.inf), (math.nan, 0), (math.inf, 0)])
 def test_compute_q_values_rejects_a_state_without_a_finite_maximum(values):
     with pytest.raises(lab.DivergenceError, match="no legal action has a finite Q-value") as error:
-        compute_q_values(nn.Identity(), torch.tensor([(0, 1), values]))
+        compute_identity_values([(0, 1), values])
     assert f"got [{values[0]}" in str(error.value)
 
 
 def test_compute_q_values_accepts_an_action_that_is_masked_in_every_state():
     values = [[0, -math.inf], [1, -math.inf]]
-    assert compute_q_values(nn.Identity(), torch.tensor(values)).tolist() == values
+    assert compute_identity_values(values).tolist() == values
 
 
 @pytest.mark.parametrize(
@@ -153,7 +154,7 @@ def test_metadata_rejects_observations_with_another_meaning(trained_space, other
 
 
 def test_metadata_rejects_another_action_count():
-    network = build_network(Config(), make_reset_adapter(StepCounterEnv()), None)
+    network = build_network(Config(), make_reset_instance(StepCounterEnv()), None)
     env = RandomObservationEnv(StepCounterEnv.observation_space, Discrete(3))
     with pytest.raises(lab.InputError, match=r"\(\(1,\), 2\), got \(\(1,\), 3\)"):
-        get_metadata(network).validate_env(make_reset_adapter(env))
+        get_metadata(network).validate_instance(make_reset_instance(env))

@@ -5,7 +5,7 @@ import pytest
 from helpers import make_test_config
 
 import ddqn_lab as lab
-from ddqn_lab.rendering import DISPLAY_VARIABLES, make_rendered_env
+from ddqn_lab.envs.rendering import DISPLAY_VARIABLES, make_rendered_env
 from test_ddqn import StepCounterEnv, register_env
 
 

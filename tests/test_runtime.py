@@ -1,10 +1,12 @@
 import os
+import random
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import make_fault_injector, make_test_config
@@ -17,7 +19,7 @@ from test_ddqn import get_weights
 
 
 def get_torch_state():
-    generator_state = torch.get_rng_state().tolist()
+    generator_state = torch.get_rng_state().tolist(), str(np.random.get_state()), random.getstate()
     return generator_state, torch.get_num_threads(), torch.backends.cudnn.deterministic
 
 
@@ -103,9 +105,15 @@ def test_signal_handler_defers_only_the_first_signal():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs sysconf")
+@pytest.mark.parametrize("directory", [".", "job", "job/step"])
 @pytest.mark.parametrize("cgroup_limit, expected", [("max\n", 10**6), ("5000\n", 5000)])
-def test_get_memory_limit_respects_a_container(monkeypatch, cgroup_limit, expected):
-    Path("memory.max").write_text(cgroup_limit, "utf-8")
-    monkeypatch.setattr(runtime, "CGROUP_LIMIT_PATHS", ["memory.max", "missing"])
+def test_get_memory_limit_respects_each_enclosing_cgroup(
+    monkeypatch, directory, cgroup_limit, expected
+):
+    Path("job/step").mkdir(parents=True)
+    Path(directory, "memory.max").write_text(cgroup_limit, "utf-8")
+    Path("cgroup").write_text("0::/job/step\n", "utf-8")
+    monkeypatch.setattr(runtime, "PROCESS_CGROUPS", Path("cgroup"))
+    monkeypatch.setattr(runtime, "CGROUP_LIMIT_FILES", {Path(): "memory.max"})
     monkeypatch.setattr(os, "sysconf", lambda name: 1000)
     assert runtime.get_memory_limit("cpu") == expected

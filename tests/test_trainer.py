@@ -20,7 +20,6 @@ from helpers import (
 from pytest import approx
 
 import ddqn_lab as lab
-from ddqn_lab.selection import SolvedCriterion
 from test_ddqn import SEED, SequentialDatasetEnv, StepCounterEnv, get_weights, make_constant_network
 
 
@@ -44,16 +43,16 @@ def test_trainer_row_has_the_expected_value_in_each_column():
             return 0 * q + 0.25
 
     def make_collector(config, envs, rng):
-        envs[0].unwrapped.get_reward = partial(next, iter([1, 2, 6, 8]))
+        envs.instances[0].env.get_reward = partial(next, iter([1, 2, 6, 8]))
         return lab.Collector(config, envs, rng)
 
-    config = make_test_config(steps=4, gamma=0.5, epsilon_steps=8, epsilon_end=0)
+    config = make_test_config(steps=4, row_episodes=2, gamma=0.5, epsilon_steps=8, epsilon_end=0)
     hooks = dict(make_agent=ConstantLossAgent, make_collector=make_collector)
     make_env = partial(StepCounterEnv, 2)
     (row,) = lab.train(config, make_env, lambda *_: make_constant_network(3, 7), **hooks).metrics
     expected = dict(step=4, epsilon=9 / 99, loss=0.25, q_predicted=7, q_actual=1.5)
     expected |= {"return": 2, "train_return": (3 + 14) / 2, "seconds": row["seconds"]}
-    assert row == approx(expected)
+    assert row == approx(expected | dict(episodes=2, standard_error=0))
 
 
 def test_trainer_train_return_is_nan_without_a_finished_episode():
@@ -132,21 +131,14 @@ def test_trainer_saves_and_scores_the_network_that_it_selects():
     assert lab.evaluate(network, config, make_env) == result.score
 
 
-def test_trainer_keeps_the_solving_weights_despite_a_higher_earlier_score(monkeypatch):
-    outcomes = [(lab.Score(9, 0, episodes=10), False), (lab.Score(5, 0, episodes=100), True)]
-    monkeypatch.setattr(SolvedCriterion, "evaluate", Mock(side_effect=outcomes))
-    result = train_scripted(partial(ActionRewardEnv, [0, 0, 0]), [0, 1, 2])
-    assert result.network.bias.argmax() == 1
-
-
 def test_trainer_stops_when_solved():
-    result = lab.train(make_test_config(goal=5, eval_every=20), StepCounterEnv)
+    config = make_test_config(goal=5, steps=999, eval_every=20, eval_episodes=30)
+    result = lab.train(config, StepCounterEnv)
     assert result == result._replace(solved=True, steps=20)
 
 
 @pytest.mark.parametrize("goal, expected_solved", [(0.69, True), (0.71, False)])
-def test_trainer_solves_on_the_final_score_alone_with_a_margin(monkeypatch, goal, expected_solved):
-    monkeypatch.setattr(SolvedCriterion, "evaluate", Mock(return_value=(lab.Score(), False)))
+def test_trainer_solves_on_the_final_score_alone_with_a_margin(goal, expected_solved):
     config = make_test_config(goal=goal, eval_episodes=100)
     assert lab.train(config, partial(SequentialDatasetEnv, [0, 2])).solved == expected_solved
 
@@ -180,8 +172,7 @@ def test_trainer_runs_only_the_final_score_after_stop():
     lab.train(
         config, instances, stop=stop, make_collector=make_fault_injector(30, stop_and_clear_actions)
     )
-    last_training_step = 1
-    assert sum(len(env.actions) for env in instances) == last_training_step + 4 * 5
+    assert sum(len(env.actions) for env in instances) == 4 * 5
 
 
 class RowRecorder(lab.Callback):
@@ -249,7 +240,7 @@ def test_trainer_records_the_error_that_ended_the_run(inject_fault, error_type, 
 
 def test_trainer_names_the_step_of_a_divergence():
     def make_collector(config, envs, rng):
-        envs[0].unwrapped.get_reward = partial(next, chain(repeat(1, 29), cycle([math.nan])))
+        envs.instances[0].env.get_reward = partial(next, chain(repeat(1, 29), cycle([math.nan])))
         return lab.Collector(config, envs, rng)
 
     with pytest.raises(FloatingPointError, match="diverged at step 30:"):

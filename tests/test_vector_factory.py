@@ -39,16 +39,26 @@ def make_normalized_envs(num_envs):
     return gym.wrappers.vector.NormalizeReward(make_cartpoles(num_envs))
 
 
+def make_envs_with_normalized_instances(num_envs):
+    return make_cartpoles(num_envs, "sync", wrappers=[gym.wrappers.NormalizeReward])
+
+
+def make_rescaled_envs(num_envs):
+    return gym.wrappers.vector.RescaleObservation(gym.make_vec("MountainCar-v0", num_envs), -1, 1)
+
+
 @pytest.mark.parametrize(
     "make_vector_env, settings, message",
     [
         (make_cartpoles(2), {}, "must be a function of num_envs"),
         (lambda _: gym.make("CartPole-v1"), {}, "must return a gymnasium VectorEnv"),
         (lambda _: make_cartpoles(1), dict(num_envs=2), "all num_envs=2 instances"),
-        (make_cartpoles, dict(env="Acrobot-v1"), "must have the spaces of env=Acrobot-v1"),
+        (make_cartpoles, dict(env="Acrobot-v1"), "must have the spaces of .*Acrobot-v1"),
         (make_cartpoles, dict(vectorization_mode="async"), "drop vectorization_mode=async"),
         (make_envs_without_a_mode, {}, "autoreset_mode"),
         (make_normalized_envs, {}, "running statistics of NormalizeReward"),
+        (make_envs_with_normalized_instances, {}, "running statistics of NormalizeReward"),
+        (make_rescaled_envs, dict(env="MountainCar-v0"), "must have the spaces of .*MountainCar"),
         (make_reusing_envs, {}, "reuses its observation"),
         (None, dict(env="Acrobot-v1", vectorization_mode="vector_entry_point"), "has no vector"),
     ],

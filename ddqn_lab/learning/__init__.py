@@ -1,0 +1,1 @@
+"""Acting, storing transitions, and updating networks."""

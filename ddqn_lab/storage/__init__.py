@@ -1,0 +1,1 @@
+"""From dicts to files, and back."""

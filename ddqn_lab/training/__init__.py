@@ -1,0 +1,1 @@
+"""Assembling and driving a run."""
