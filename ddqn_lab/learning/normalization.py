@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 
 MAX_AVERAGED_BATCHES = 1000  # after this many, the statistics forget exponentially
+WAVE_SCALE = 0.3
+DEVIATIONS = 2
 MEDIAN_ROWS = 33  # of a batch; a median of all rows is slow for wide inputs
 
 
@@ -67,7 +69,27 @@ class InputNormalizer(nn.Module):
         self.center.lerp_(median, 1 / self.batch_count)
         log_deviation = self.log_deviation.lerp(deviation.log(), 1 / self.varied_count)
         self.log_deviation.copy_(log_deviation.where(has_varied, self.log_deviation))
-        self.scale.copy_((self.varied_count > 0) / (2 * self.log_deviation.exp()))
+        self.scale.copy_((self.varied_count > 0) / (DEVIATIONS * self.log_deviation.exp()))
+
+
+class CounterNormalizer(InputNormalizer):
+    """Appends sines and cosines of each input that is a whole number, and 0 for any other.
+
+    A count may matter exactly, as in a game, and after normalization the next count is too close.
+    """
+
+    frequencies: Tensor
+    FEATURES_PER_INPUT = 9
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__(shape)
+        self.register_buffer("frequencies", torch.tensor([2, 1, 0.5, 0.25]))  # radians per count
+
+    def forward(self, states: Tensor) -> Tensor:
+        inputs = states.flatten(1).unsqueeze(2)  # (B, S, 1)
+        angles = inputs * self.frequencies  # (B, S, 4)
+        waves = torch.cat([angles.sin(), angles.cos()], dim=2) * (inputs.frac() == 0)
+        return torch.cat([super().forward(states).view_as(inputs), WAVE_SCALE * waves], dim=2)
 
 
 class Scaled(ScaledValues):
