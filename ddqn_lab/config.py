@@ -20,11 +20,8 @@ class Config(ddqn.Config):
     max_repeat: int = field(default=1, doc="maximum steps that a non-greedy action lasts")
     twin: bool = field(default=False, doc="train two networks, which swap roles at each sync")
     optimizer: str = field(default="rmsprop", doc="rmsprop or adam")
-    lr_decay: bool = field(default=False, doc="warm lr up, then lower it linearly to 0 at steps")
     layer_norm: bool = field(default=False, doc="LayerNorm before each ReLU")
     auto_scale: bool = field(default=False, doc="normalize inputs and values by running statistics")
-    counter_features: bool = field(default=False, doc="with auto_scale, add sines of a few counts")
-    dueling: bool = field(default=False, doc="separate outputs for the value and the advantages")
     init_gain: float = field(default=1.0, doc="initial gain of the first layer and of LayerNorms")
     average_steps: int = field(default=0, doc="time constant of the weights' moving average")
     row_episodes: int = field(default=10, doc="episodes in each row of metrics")
@@ -75,10 +72,10 @@ class Config(ddqn.Config):
 
 PRESETS: dict[str, dict[str, Any]] = ddqn.PRESETS | {
     "fast": dict(
-        steps=1_000_000, num_envs=16, epsilon_end=0.05, epsilon_steps=10_000, max_repeat=100,
+        steps=1_000_000, num_envs=16, epsilon_end=0.1, epsilon_steps=10_000, max_repeat=4, n_step=8,
         batch_size=128, hidden=(96, 64), layer_norm=True, auto_scale=True, init_gain=4,
         optimizer="adam", lr=0.005, sync_every=8, average_steps=500, eval_every=3200,
-        n_step=8, row_episodes=5, dueling=True, counter_features=True, lr_decay=True,
+        row_episodes=5,
     ),
 }  # fmt: skip
 POSITIVE_FIELDS = (
@@ -90,7 +87,7 @@ CHOICES = {
     "optimizer": ("rmsprop", "adam"),
     "vectorization_mode": ("sync", "async", "vector_entry_point"),
 }
-MLP_FIELDS = "hidden", "layer_norm", "auto_scale", "counter_features", "dueling", "init_gain"
+MLP_FIELDS = "hidden", "layer_norm", "auto_scale", "init_gain"  # used only by `mlp`
 OUTPUT_FIELDS = "checkpoint_seconds", "tensorboard"  # affect neither learning nor evaluation
 
 

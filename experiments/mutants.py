@@ -41,9 +41,9 @@ LAB_FAULTS = {  # name: (module, test file, correct code, faulty code)
     "n-step cut by instance 0": ("learning/collector", "collector", "greedy[i] or", "greedy[0] or"),
     "another return reset": ("learning/collector", "collector", "[i] = 0.0", "[0] = 0.0"),
     "twins share a seed": ("learning/agents", "agents", "int(rng.integers(2**31))", "config.seed"),
-    "negative rewards ignored": ("learning/normalization", "normalization", ".abs()", ".relu()"),
-    "outliers move the center": (
-        "learning/normalization", "normalization", ".median(dim=0).values", ".mean(dim=0)",
+    "negative rewards ignored": ("learning/normalization", "normalization", "s.abs()", "s.relu()"),
+    "an outlier shrinks the range": (
+        "learning/normalization", "normalization", "largest.maximum(inliers", "(inliers",
     ),
     "every episode seeded": ("evaluation/episodes", "episodes", "max(seeded_count, size)", "0"),
     "a lucky row replaces": ("evaluation/selection", "selection", "not best.is_final:", "True:"),
@@ -61,7 +61,7 @@ LAB_MODULES = {  # those that decide a result or keep it, and the test files tha
     "envs/base envs/sync envs/native envs/subprocess": "backends native subprocess",
     "learning/agents learning/averaging learning/collector": "agents averaging collector",
     "learning/frames learning/replay": "replay",
-    "learning/layers learning/networks learning/normalization": "masks networks normalization",
+    "learning/networks learning/normalization": "masks networks normalization",
     "evaluation/criterion evaluation/episodes evaluation/selection": "criterion episodes selection",
     "storage/checkpoints training/resuming training/savers": "checkpoints resuming callbacks",
     "cli": "cli",

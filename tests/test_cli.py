@@ -153,10 +153,8 @@ def test_main_load_uses_the_programs_factory(run_cli, capsys):
 
 
 def test_main_resume_takes_the_saved_settings(run_cli):
-    run_cli(
-        "--preset fast --no-lr-decay --steps 480 --eval-every 160 --eval-episodes 2 --out short"
-    )
-    run_cli("--preset fast --no-lr-decay --steps 800 --eval-every 160 --eval-episodes 2 --out long")
+    run_cli("--preset fast --steps 480 --eval-every 160 --eval-episodes 2 --out short")
+    run_cli("--preset fast --steps 800 --eval-every 160 --eval-episodes 2 --out long")
     run_cli("--resume short --steps 800")
     assert_same_weights(lab.load("short")[0], lab.load("long")[0])
 

@@ -2,11 +2,9 @@
 
 import json
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
-import torch
 from helpers import MODELS
 from pytest import approx
 from released_runs import RUNS, summarize_agent
@@ -27,16 +25,15 @@ class AgentRecorder(lab.Callback):
         self.final = summarize_agent(self.trainer)
 
 
-def resume_released_run(name, **arguments):
+def resume_released_run(name):
     if dependency := dict(games="minatar", atari="ale_py").get(name):
         pytest.importorskip(dependency, reason=f"needs the {name} extra")
     settings, get_hooks = RUNS[name]
-    if not Path("run").exists():
-        Path("run").mkdir()
-        shutil.copy(MODELS / f"acaee29-{name}-checkpoint.pt", "run/checkpoint.pt")
+    Path("run").mkdir()
+    shutil.copy(MODELS / f"acaee29-{name}-checkpoint.pt", "run/checkpoint.pt")
     recorder = AgentRecorder(EXPECTED[name]["saved"]["counters"][2])
     config = lab.Config(**settings)
-    lab.train(config, out="run", resume=True, callbacks=[recorder], **get_hooks(), **arguments)
+    lab.train(config, out="run", resume=True, callbacks=[recorder], **get_hooks())
     return recorder
 
 
@@ -60,17 +57,6 @@ def test_released_atari_checkpoint_has_its_replay_weights_and_counters():
     assert summary["counters"] == [steps, updates, steps, steps]
 
 
-@pytest.mark.parametrize("name", ["twin", "async", "stack", "prioritized"])
+@pytest.mark.parametrize("name", ["fast", "twin", "async", "stack", "shop", "prioritized", "taxi"])
 def test_released_checkpoint_continues_as_it_did_in_its_release(name):
     assert_summaries_match(resume_released_run(name).final, EXPECTED[name]["final"])
-
-
-def test_resumed_run_keeps_its_normalization_in_the_files_that_it_writes():
-    stop = threading.Event()
-    stop.set()
-    resume_released_run("fast", stop=stop)
-    resume_released_run("fast")
-    network, _ = lab.load("run")
-    released = torch.load(MODELS / "acaee29-fast-checkpoint.pt")["trainer"]["agent"]["online"]
-    assert network.normalizer(torch.full((1, 4), 1e9)).tolist() == [[5] * 4]
-    assert torch.equal(network.normalizer.input_offset, released["input_offset"])

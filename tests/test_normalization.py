@@ -13,8 +13,10 @@ from pytest import approx
 from torch import nn
 
 import ddqn_lab as lab
+from ddqn_lab.learning.normalization import INPUT_LIMIT, compute_offsets
+from ddqn_lab.storage.migrations import get_identity_statistics
 
-RAMP = np.linspace(-1, 1, 33)  # its median is 0
+RAMP = np.linspace(-1, 1, 101)  # its median is 0, and its largest magnitude 1
 
 
 def make_batch(*columns):
@@ -40,53 +42,80 @@ def replace_first(values, *outliers):
 # Inputs
 
 
-@pytest.mark.parametrize("scale, offset", [(1, 0), (1e4, 0), (1e-4, 0), (1, 294), (3, -294)])
-def test_scaled_standardizes_an_input_and_compresses_it(scale, offset):
-    network = fit_scaled(make_batch(scale * RAMP + offset, RAMP))
-    expected = math.asinh(0.5 / (2 * RAMP.std()))
-    assert normalize(network, scale * 0.5 + offset, 0) == approx([expected, 0], abs=1e-3)
+@pytest.mark.parametrize(
+    "column, value, expected",
+    [
+        pytest.param(1e4 * RAMP, 5e3, 0.5, id="large"),
+        pytest.param(1e-4 * RAMP, 5e-5, 0.5, id="small"),
+        pytest.param(RAMP - 1, -1, -0.5, id="negative"),
+        pytest.param(294 + RAMP, 294.5, 0.5, id="offset"),
+        pytest.param(-294 + RAMP, -294.5, -0.5, id="negative offset"),
+        pytest.param(replace_first(0 * RAMP, 4), 2, 0.5, id="sparse"),
+        pytest.param(0 * RAMP, 7, 0, id="only 0"),
+        pytest.param(0 * RAMP + 294, 7, 0, id="constant"),
+        pytest.param(replace_first(0 * RAMP + 294, 0), 147, 0.5, id="rarely 0"),
+        pytest.param(RAMP, -9999, -INPUT_LIMIT, id="clamped below"),
+        pytest.param(RAMP, 9999, INPUT_LIMIT, id="clamped above"),
+        pytest.param(replace_first(RAMP, -9999, -9999, -9999), 0.5, 0.5, id="outliers"),
+        pytest.param(replace_first(294 + RAMP, 0, -9999), 294.5, 0.5, id="outliers and offset"),
+    ],
+)
+def test_scaled_normalizes_an_input(column, value, expected):
+    network = fit_scaled(make_batch(column, RAMP))
+    assert normalize(network, value, 1) == approx([expected, 1], abs=1e-4)
 
 
-@pytest.mark.parametrize("constant", [0, 294])
-def test_scaled_ignores_an_input_until_it_varies(constant):
-    network = fit_scaled(make_batch(0 * RAMP + constant))
-    assert normalize(network, 7) == [0]
-    network.train()(make_batch(RAMP + constant))
-    assert normalize(network.eval(), constant + 2 * RAMP.std()) == approx([math.asinh(1)], abs=1e-3)
+@pytest.mark.parametrize(
+    "first, later, expected_largest",
+    [
+        pytest.param(RAMP, 1e4 * RAMP, 1e4, id="grows"),
+        pytest.param(RAMP, RAMP / 9, 1, id="shrinks"),
+        pytest.param(0 * RAMP, RAMP, 1, id="0 at first"),
+        pytest.param(RAMP, replace_first(RAMP, 7.5), 7.5, id="under 10 upper quartiles"),
+        pytest.param(RAMP, replace_first(RAMP, 7.7), 1, id="over 10 upper quartiles"),
+        pytest.param(RAMP / 4, replace_first(RAMP / 4, 3), 0.25, id="small quartile"),
+        pytest.param(RAMP, replace_first(0 * RAMP, 10), 10, id="sparse"),
+        pytest.param(RAMP, replace_first(0 * RAMP, 1, 11), 1, id="sparse with an outlier"),
+        pytest.param(RAMP, replace_first(RAMP / 9, 99), 1, id="shrinks, with an outlier"),
+        pytest.param(RAMP, RAMP + 99, 100, id="the offset is fixed"),
+    ],
+)
+def test_scaled_tracks_the_largest_inlier(first, later, expected_largest):
+    network = fit_scaled(make_batch(first, RAMP), make_batch(later, RAMP))
+    assert normalize(network, expected_largest, 1) == approx([1, 1])
 
 
-@pytest.mark.parametrize("outlier_index", [0, 50])
-def test_outlier_barely_changes_the_statistics(outlier_index):
-    batches = [make_batch(RAMP)] * 100
-    expected = normalize(fit_scaled(*batches), 0.5)
-    batches[outlier_index] = make_batch(replace_first(RAMP, -9999))
-    assert normalize(fit_scaled(*batches), 0.5) == approx(expected, rel=0.15)
-
-
-def test_scaled_keeps_rare_extreme_values_apart():
-    network = fit_scaled(make_batch(RAMP / 100))
-    assert normalize(network, 2)[0] - normalize(network, 1)[0] == approx(math.log(2), abs=0.01)
-
-
-def test_scaled_keeps_a_rare_flag_in_range_and_its_zero_at_zero():
-    batches = [make_batch(replace_first(0 * RAMP, index % 20 == 0)) for index in range(100)]
-    network = fit_scaled(*batches)
-    assert normalize(network, 0) == [0]
-    assert normalize(network, 1) == approx([math.asinh(len(RAMP) ** 0.5 / 2)], abs=1e-3)
-
-
-def test_scaled_forgets_early_batches(monkeypatch):
-    monkeypatch.setattr("ddqn_lab.learning.normalization.MAX_AVERAGED_BATCHES", 3)
-    late = make_batch(50 * RAMP + 9)
-    network = fit_scaled(*[make_batch(RAMP)] * 40, *[late] * 40)
-    assert normalize(network, 30) == approx(normalize(fit_scaled(late), 30), abs=1e-3)
+@pytest.mark.parametrize(
+    "columns, expected",
+    [
+        pytest.param([7.1 + RAMP], [7.1], id="over 3 widths from 0"),
+        pytest.param([7 + RAMP], [0], id="3 widths from 0"),
+        pytest.param([10 + RAMP, 1.5 + RAMP, 1 + RAMP], [10, 1.5, 0], id="beside an offset"),
+        pytest.param([10 + 0 * RAMP, 2 + RAMP], [10, 0], id="beside a constant"),
+    ],
+)
+def test_compute_offsets_centers_only_where_an_input_is_far_from_zero(columns, expected):
+    assert compute_offsets(make_batch(*columns)).tolist() == approx(expected)
 
 
 def test_scaled_measures_nothing_in_evaluation_mode():
     network = fit_scaled(make_batch(RAMP))
-    expected = normalize(network, 1)
     network(make_batch(2 * RAMP))
-    assert normalize(network, 1) == expected
+    assert normalize(network, 1) == [1]
+
+
+def test_identity_statistics_cover_no_buffer_of_an_inner_layer():
+    assert (
+        get_identity_statistics(lab.Scaled((2,), nn.BatchNorm1d(2))).keys()
+        == lab.Scaled((2,)).state_dict().keys()
+    )
+
+
+@pytest.mark.parametrize("wrap", [lambda network: network, nn.Sequential])
+def test_identity_statistics_leave_any_input_unchanged(wrap):
+    network = wrap(lab.Scaled((2,))).eval()
+    network.load_state_dict(get_identity_statistics(network))
+    assert normalize(network, -9999, 3) == [-9999, 3]
 
 
 # Values

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import ddqn_lab as lab
 from ddqn_lab.training.resuming import INEXACT_RESUME
-from test_ddqn import StepCounterEnv, make_constant_network
+from test_ddqn import SequentialDatasetEnv, StepCounterEnv, make_constant_network
 
 ACTION_COUNT = 6
 make_bandit = partial(ActionRewardEnv, list(range(ACTION_COUNT)), noise_std=3)
@@ -143,3 +143,11 @@ def test_each_resume_of_a_vector_environment_starts_other_episodes():
         hooks = dict(make_vector_env=partial(gym.make_vec, "CartPole-v1"))
         lab.train(config, out="run", resume=index > 0, callbacks=[StateRecorder()], **hooks)
     assert len(np.unique(initial_states, axis=0)) == 3
+
+
+def test_resume_with_other_row_episodes_compares_the_saved_model_directly():
+    make_env = partial(SequentialDatasetEnv, [9, 0, 0])
+    lab.train(make_test_config(steps=20, eval_every=20), make_env, out="run")
+    config = make_test_config(steps=200, eval_every=20, row_episodes=3)
+    lab.train(config, make_env, out="run", resume=True)
+    assert torch.load("run/model.pt")["selection"]["row_rank"] == 3

@@ -18,7 +18,6 @@ from ddqn_lab.learning.replay import ReplayBuffer
 from ddqn_lab.runtime import RngScope
 
 type MakeAgent = Callable[[Config, Callable[[], nn.Module], np.random.Generator], Agent]
-LR_WARMUP_UPDATES = 100  # Adam's first steps are large, and could leave units inactive for good
 
 
 class Agent(ddqn.Agent):
@@ -59,10 +58,6 @@ class Agent(ddqn.Agent):
         return super().losses(q, y)
 
     def update(self, batch: Batch) -> float:
-        if self.config.lr_decay:
-            factor = min(1, (self.updates + 1) / LR_WARMUP_UPDATES) * (1 - self.progress)
-            for group in self.optimizer.param_groups:
-                group["lr"] = factor * group.setdefault("initial_lr", group["lr"])
         for module in self.value_scalers:
             module.measure_rewards(batch.rewards)
         try:

@@ -9,19 +9,17 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import ddqn
 from ddqn_lab.config import Config
 from ddqn_lab.envs.instance import EnvInstance
 from ddqn_lab.envs.spaces import MASK_KEY, ObservationEncoder, Observations, State, stack_states
 from ddqn_lab.errors import DivergenceError, InputError
-from ddqn_lab.learning.layers import DuelingHead, MaskedActions
-from ddqn_lab.learning.normalization import CounterNormalizer, Scaled
+from ddqn_lab.learning.normalization import Scaled
 from ddqn_lab.runtime import get_memory_limit
 
 type MakeNetwork = Callable[[tuple[int, ...], int], nn.Module]  # from (input shape, A)
-MAX_COUNTER_INPUTS = 3  # with more, the features would mostly memorize states
 BYTES_PER_WEIGHT = 24  # float32 in two networks, a snapshot, the gradient and the optimizer
 
 
@@ -63,13 +61,8 @@ def mlp(states: gym.spaces.Box, actions: int, config: Config) -> nn.Sequential:
     weight_count = sum(map(math.prod, itertools.pairwise(sizes)))
     if BYTES_PER_WEIGHT * weight_count > get_memory_limit(config.device):
         raise InputError(f"hidden={config.hidden} gives {weight_count:.2g} weights, beyond memory")
-    input_size = states.low.size
-    has_few_inputs = input_size <= MAX_COUNTER_INPUTS
-    has_counter_features = config.auto_scale and config.counter_features and has_few_inputs
-    if has_counter_features:
-        input_size *= CounterNormalizer.FEATURES_PER_INPUT
     layers: list[Any] = []
-    for layer in ddqn.build_mlp(input_size, actions, config.hidden):
+    for layer in ddqn.build_mlp(states.low.size, actions, config.hidden):
         if config.layer_norm and isinstance(layer, nn.ReLU):
             layer_norm = nn.LayerNorm(layers[-1].out_features)
             layer_norm.weight.data *= config.init_gain  # larger features reach large values sooner
@@ -77,14 +70,20 @@ def mlp(states: gym.spaces.Box, actions: int, config: Config) -> nn.Sequential:
         layers.append(layer)
     first_layer = layers[1]  # after nn.Flatten
     first_layer.weight.data *= config.init_gain  # larger weights separate nearby states
-    if config.dueling:
-        layers[-1] = DuelingHead(layers[-1].in_features, actions)
-    if not config.auto_scale:
-        return nn.Sequential(*layers)
-    network = Scaled(states.shape, *layers)
-    if has_counter_features:
-        network.normalizer = CounterNormalizer(states.shape)
-    return network
+    return Scaled(states.shape, *layers) if config.auto_scale else nn.Sequential(*layers)
+
+
+class MaskedActions(nn.Module):
+    """Gives an illegal action the value −∞, so that neither the policy nor a target selects it."""
+
+    def __init__(self, network: nn.Module, mask_inputs: slice) -> None:
+        super().__init__()
+        self.network = network
+        self.mask_inputs = mask_inputs
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        values: Tensor = self.network(inputs)  # (B, A)
+        return values.masked_fill(inputs[:, self.mask_inputs] == 0, -math.inf)
 
 
 def build_default_network(config: Config, env: EnvInstance) -> nn.Module:

@@ -1,12 +1,13 @@
 """Networks that normalize their inputs and outputs by statistics that they save."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
-MAX_AVERAGED_BATCHES = 1000  # after this many, the statistics forget exponentially
-WAVE_SCALE = 0.3
-DEVIATIONS = 2
-MEDIAN_ROWS = 33  # of a batch; a median of all rows is slow for wide inputs
+OFFSET_RATIO = 3  # a range is far from 0 at this many of its widths
+OUTLIER_RATIO = 10  # to the upper quartile of an input's magnitudes in a batch
+INPUT_LIMIT = 5  # the largest magnitude of a normalized input
 
 
 class ScaledValues(nn.Sequential):
@@ -35,70 +36,61 @@ class ScaledValues(nn.Sequential):
             self.largest_reward.copy_(largest)
 
 
-class InputNormalizer(nn.Module):
-    """Maps each input x to asinh((x − center) / (2 · deviation)), by running statistics.
+class Scaled(ScaledValues):
+    """`ScaledValues`, with each input shifted, divided by its largest magnitude, and clamped."""
 
-    The center is the mean of the batches' medians, and the deviation the geometric mean of their
-    standard deviations, so an outlier moves neither. asinh compresses extreme values, and unlike a
-    clamp keeps them distinct. An input that has never varied maps to 0.
-    """
+    input_offset: Tensor  # the shape of one observation, as have the next two
+    largest_input: Tensor  # the largest |input − offset| so far that was no outlier
+    input_scale: Tensor  # its inverse, or 0 for an input that has not varied from its offset
+    input_limit: Tensor  # a scalar, which is 0 until the first batch has set the offsets
 
-    center: Tensor  # the shape of one observation, as have the next three
-    scale: Tensor
-    log_deviation: Tensor
-    varied_count: Tensor  # the batches in which the input has varied
-    batch_count: Tensor
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        for name in "center", "scale", "log_deviation", "varied_count":
+    def __init__(self, shape: tuple[int, ...], *layers: nn.Module) -> None:
+        super().__init__(*layers)
+        for name in "input_offset", "largest_input", "input_scale":
             self.register_buffer(name, torch.zeros(shape))
-        self.register_buffer("batch_count", torch.tensor(0.0))
+        self.register_buffer("input_limit", torch.tensor(0.0))
 
     def forward(self, states: Tensor) -> Tensor:
         if self.training:
             self.measure_inputs(states.detach())
-        return ((states - self.center) * self.scale).asinh()
+        inputs = states - self.input_offset
+        inputs *= self.input_scale  # in place, because allocation dominates for wide inputs
+        return super().forward(inputs.clamp_(-self.input_limit, self.input_limit))
 
     def measure_inputs(self, states: Tensor) -> None:
-        median = states[:MEDIAN_ROWS].median(dim=0).values
-        deviation = (states - median).square().mean(dim=0).sqrt()
-        has_varied = deviation > 0
-        self.batch_count.add_(1).clamp_(max=MAX_AVERAGED_BATCHES)
-        self.varied_count.add_(has_varied).clamp_(max=MAX_AVERAGED_BATCHES)
-        self.center.lerp_(median, 1 / self.batch_count)
-        log_deviation = self.log_deviation.lerp(deviation.log(), 1 / self.varied_count)
-        self.log_deviation.copy_(log_deviation.where(has_varied, self.log_deviation))
-        self.scale.copy_((self.varied_count > 0) / (DEVIATIONS * self.log_deviation.exp()))
+        if not self.input_limit:
+            self.input_offset.copy_(compute_offsets(states))
+            self.input_limit.fill_(INPUT_LIMIT)
+        magnitudes = (states - self.input_offset).abs_()  # (B, ...)
+        is_exceeded = magnitudes.amax(dim=0) > self.largest_input
+        if is_exceeded.any():
+            magnitudes = magnitudes[:, is_exceeded]  # (B, K): a quartile of every input is slow
+            largest = self.largest_input[is_exceeded]  # (K,)
+            inliers = magnitudes.masked_fill(find_outliers(magnitudes, largest), 0)
+            self.largest_input[is_exceeded] = largest.maximum(inliers.amax(dim=0))
+            self.input_scale.copy_((1 / self.largest_input).nan_to_num(posinf=0))
 
 
-class CounterNormalizer(InputNormalizer):
-    """Appends sines and cosines of each input that is a whole number, and 0 for any other.
+def find_outliers(magnitudes: Tensor, sparse_reference: Tensor | float = 0) -> Tensor:
+    """Flag magnitudes (B, ...) far above their input's upper quartile.
 
-    A count may matter exactly, as in a game, and after normalization the next count is too close.
+    The quartile of a sparse input is 0. It is compared with `sparse_reference`, unless that is 0.
     """
-
-    frequencies: Tensor
-    FEATURES_PER_INPUT = 9
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__(shape)
-        self.register_buffer("frequencies", torch.tensor([2, 1, 0.5, 0.25]))  # radians per count
-
-    def forward(self, states: Tensor) -> Tensor:
-        inputs = states.flatten(1).unsqueeze(2)  # (B, S, 1)
-        angles = inputs * self.frequencies  # (B, S, 4)
-        waves = torch.cat([angles.sin(), angles.cos()], dim=2) * (inputs.frac() == 0)
-        return torch.cat([super().forward(states).view_as(inputs), WAVE_SCALE * waves], dim=2)
+    quartile = magnitudes.kthvalue(math.ceil(0.75 * len(magnitudes)), dim=0).values
+    reference = quartile.where(quartile > 0, sparse_reference)
+    return (magnitudes > OUTLIER_RATIO * reference) & (reference > 0)
 
 
-class Scaled(ScaledValues):
-    """`ScaledValues` whose first layer is an `InputNormalizer`."""
+def compute_offsets(states: Tensor) -> Tensor:
+    """Return the median of each input that has an offset, and 0 for the others.
 
-    normalizer: nn.Module
-
-    def __init__(self, shape: tuple[int, ...], *layers: nn.Module) -> None:
-        super().__init__()
-        self.normalizer = InputNormalizer(shape)
-        for index, layer in enumerate(layers):  # so their keys are those of `nn.Sequential`
-            self.add_module(str(index), layer)
+    Centering every input would slow learning on MountainCar and Acrobot. So inputs whose range
+    excludes 0 are centered only if one of them is far from 0.
+    """
+    median = states.median(dim=0).values
+    inliers = states.where(~find_outliers((states - median).abs()), median)
+    low, high = inliers.aminmax(dim=0)
+    distance_from_zero = torch.maximum(low, -high)
+    is_far = distance_from_zero > OFFSET_RATIO * (high - low)
+    has_varying_offset = (is_far & (high > low)).any()
+    return median.where(distance_from_zero > 0 if has_varying_offset else is_far, 0)

@@ -19,7 +19,9 @@ from ddqn_lab.storage.migrations import Saved, migrate_checkpoint
 from ddqn_lab.storage.models import RunMetadata, restore_config
 
 CHECKPOINT_FORMAT = 2
-CHANGEABLE_FIELDS = "steps", "goal", "eval_every", "device", "threads", *OUTPUT_FIELDS
+CHANGEABLE_FIELDS = (
+    "steps", "goal", "eval_every", "row_episodes", "device", "threads", *OUTPUT_FIELDS,
+)  # fmt: skip
 MAX_COPIED_BYTES = 2**26
 SAME_PROGRAM = "resume it with the program that started it"
 TYPE_KEY = "ddqn_type"  # marks a dict that stands for a type that `weights_only=True` rejects

@@ -46,45 +46,15 @@ ENCODERS = {1: EncoderV1, 2: EncoderV2, 3: EncoderV3, 4: ObservationEncoder}
 # Normalization
 
 
-class ClampingNormalizer(nn.Module):
-    """The input normalization before 5.0. Training on only scales inputs that start to vary."""
-
-    input_offset: Tensor
-    largest_input: Tensor
-    input_scale: Tensor
-    input_limit: Tensor
-
-    def __init__(self, like: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("input_offset", torch.zeros_like(like))
-        self.register_buffer("largest_input", torch.ones_like(like))
-        self.register_buffer("input_scale", torch.ones_like(like))
-        self.register_buffer("input_limit", like.new_tensor(math.inf))
-
-    def forward(self, states: Tensor) -> Tensor:
-        inputs = states - self.input_offset
-        if self.training:
-            scale = (1 / inputs.detach().abs().amax(dim=0)).nan_to_num(posinf=0)
-            self.input_scale.copy_(self.input_scale.where(self.input_scale > 0, scale))
-            self.input_limit.masked_fill_(self.input_limit == 0, 5)  # 0 before the first update
-        return (inputs * self.input_scale).clamp(-self.input_limit, self.input_limit)
-
-
-def adapt_network(network: nn.Module, weights: Saved) -> None:
-    """Give each `Scaled` in `network` the normalization with which `weights` were trained."""
-    for prefix, module in list(network.named_modules()):
-        key = f"{prefix}.normalizer.center".lstrip(".")
-        if isinstance(module, Scaled) and key not in weights:
-            module.normalizer = ClampingNormalizer(module.get_buffer("normalizer.center")).eval()
-            module.register_load_state_dict_pre_hook(move_statistics)  # type: ignore[no-untyped-call]
-
-
-def move_statistics(module: Scaled, weights: Saved, prefix: str, *_: object) -> None:
-    """Move the statistics to their submodule. Those that a model lacks change nothing."""
-    for name, identity in module.normalizer.state_dict().items():
-        weights.setdefault(f"{prefix}normalizer.{name}", weights.pop(prefix + name, identity))
-    for name in "largest_reward", "value_unit":
-        weights.setdefault(prefix + name, torch.tensor(1.0))
+def get_identity_statistics(network: nn.Module) -> dict[str, Tensor]:
+    """Return buffers under which each `Scaled` changes nothing, for a model that lacks some."""
+    identity_values = {"input_offset": 0, "input_limit": math.inf}
+    return {
+        name: torch.full_like(buffer, identity_values.get(name.rpartition(".")[-1], 1))
+        for prefix, module in network.named_modules()
+        if isinstance(module, Scaled)
+        for name, buffer in module.named_buffers(prefix, recurse=False)
+    }
 
 
 # model.pt and checkpoint.pt

@@ -15,7 +15,7 @@ from ddqn_lab.evaluation.selection import BestModel, convert_to_dict
 from ddqn_lab.learning.networks import MakeNetwork, NetworkMetadata, build_network
 from ddqn_lab.runtime import configure_torch
 from ddqn_lab.storage.directory import RunDirectory, encode_json, read_archive, write_archive
-from ddqn_lab.storage.migrations import ENCODERS, Saved, adapt_network, migrate_model
+from ddqn_lab.storage.migrations import ENCODERS, Saved, get_identity_statistics, migrate_model
 
 MODEL_FORMAT = 2
 
@@ -83,9 +83,8 @@ def restore_config(saved_settings: Saved, has_make_env: bool, **settings: Any) -
 
 
 def load_weights(network: nn.Module, weights: Saved) -> None:
-    adapt_network(network, weights)
     try:
-        network.load_state_dict(weights)
+        network.load_state_dict(get_identity_statistics(network) | weights)
     except RuntimeError as error:
         raise InputError(f"the saved weights do not fit this network\n{error}") from error
 

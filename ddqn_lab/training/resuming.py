@@ -53,6 +53,9 @@ def restore_trainer(trainer: Trainer, checkpoint: Saved, directory: RunDirectory
         if model["selection"]["is_final"] or model["selection"]["row_rank"] is not None:
             trainer.selector.restore_best(model["selection"] | {"weights": model["weights"]})
     saved_config = checkpoint["config"]
+    best = trainer.selector.best
+    if best and trainer.config.row_episodes != saved_config.get("row_episodes"):
+        trainer.selector.set_best(best._replace(row_rank=None, is_final=True))  # other episodes
     if trainer.config.steps > saved_config["steps"] or trainer.config.goal != saved_config["goal"]:
         trainer.selector.is_solved = False  # the user wants more than this run has reached
     steps_taken = get_steps_taken(checkpoint, directory)
