@@ -27,7 +27,7 @@ def draw_curve(axes: Axes, runs: Sequence[Run], column: str, **style: Any) -> No
     if not curves:
         return
     steps = np.unique(np.concatenate(curves)[:, 0])
-    values = np.array([np.interp(steps, *curve.T, np.nan, np.nan) for curve in curves])
+    values = np.array([np.interp(steps, item[:, 0], item[:, 1], np.nan, np.nan) for item in curves])
     marker = "." if len(steps) == 1 else ""
     (line,) = axes.plot(steps, np.nanmedian(values, axis=0), marker=marker, **style)
     if len(curves) > 1:

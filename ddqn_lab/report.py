@@ -20,6 +20,9 @@ from ddqn_lab.storage.models import read_model
 
 FINISHED = "solved", "out of steps", "stopped"  # the endings that have a final score
 T_QUANTILES = 12.706, 4.303, 3.182, 2.776  # of Student's t at 97.5%, from 1 degree of freedom
+PRESET_SETTINGS = {
+    name: convert_to_json(asdict(Config(**PRESETS.get(name, {})))) for name in ("", *PRESETS)
+}
 
 
 class Run(NamedTuple):
@@ -80,12 +83,6 @@ def format_flag(name: str, value: object) -> str:
     if isinstance(value, dict):
         value = [f"{key}={item}" for key, item in value.items()]
     return " ".join([f"--{name}", *map(str, value if isinstance(value, list) else [value])])
-
-
-PRESET_SETTINGS = {
-    name: convert_to_json(asdict(Config(**settings)))
-    for name, settings in ({"": {}} | PRESETS).items()
-}
 
 
 def group_runs(runs: Sequence[Run]) -> Groups:

@@ -272,7 +272,7 @@ class KnapsackEnv(SimpleEnv):
 
     def apply_action(self, action: int) -> tuple[float, bool]:
         assert self.is_legal[action], f"action={action} is masked"
-        weight, value = self.items[action]
+        weight, value = self.items[action].tolist()
         self.capacity -= weight
         self.is_legal[action] = 0
         self.is_legal &= self.items[:, 0] <= self.capacity

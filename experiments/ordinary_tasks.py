@@ -1,12 +1,13 @@
 """Seven tasks of the kinds that users bring, each with a step budget and two known returns."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import TimeLimit, TransformObservation
 
 
 class Task(NamedTuple):
@@ -139,7 +140,7 @@ class SchedulingEnv(SimpleEnv):
         duration, weight, _ = self.jobs[action]
         self.jobs[:, 2] -= duration
         self.is_pending[action] = 0
-        return weight * min(0, self.jobs[action, 2]), not self.is_pending.any()
+        return float(weight) * min(0.0, float(self.jobs[action, 2])), not self.is_pending.any()
 
 
 class GoalGridEnv(SimpleEnv):
@@ -163,9 +164,8 @@ class GoalGridEnv(SimpleEnv):
 
 
 def make_minigrid_env() -> Any:
-    from minigrid.wrappers import ImgObsWrapper  # the import also registers the id
-
-    return ImgObsWrapper(gym.make("MiniGrid-Empty-Random-6x6-v0"))
+    env: Any = gym.make("minigrid:MiniGrid-Empty-Random-6x6-v0")
+    return TransformObservation(env, itemgetter("image"), env.observation_space["image"])
 
 
 ORDINARY_TASKS = {

@@ -46,7 +46,9 @@ def test_workers_converge_to_value_iteration_and_report_their_progress():
     network, _ = lab.load("run", ChainEnv)
     expected = ChainEnv.run_value_iteration(gamma=0.8)
     assert network(torch.eye(3)).detach().numpy() == pytest.approx(expected, abs=0.04)
-    assert read_summary().items() >= dict(steps=4001, warnings=[]).items()
+    assert read_summary()["steps"] == 4001
+    (warning,) = read_summary()["warnings"]  # and none of a missing update, episode or reward
+    assert "action index 1 in every state" in warning  # which is optimal here
     random_policy_return = 0.6  # the mean of 0.4, 0.6 and 0.8, from the three initial states
     assert float(read_rows()[-1]["train_return"]) == pytest.approx(random_policy_return, abs=0.06)
 

@@ -25,6 +25,7 @@ from helpers import (
 )
 
 import ddqn_lab as lab
+from ddqn_lab.envs import instance
 from ddqn_lab.envs.factory import EnvFactory
 from ddqn_lab.envs.subprocess import SubprocessBatch
 from test_ddqn import SequentialDatasetEnv, StepCounterEnv
@@ -124,10 +125,14 @@ def test_failed_final_scores_leave_no_workers():
     assert counts == [5] * 3
 
 
-def test_workers_report_an_episode_that_is_cut():
-    config = make_async_config(eval_envs=2)
-    score = lab.evaluate(lambda _: 0, config, partial(StepCounterEnv, 10**9))
-    assert (score.cut, score.return_mean) == (2, 30_000)
+def test_workers_report_an_episode_that_is_cut(monkeypatch):
+    def make_env():  # this also runs in each worker
+        instance.DEFAULT_MAX_EPISODE_STEPS = 50
+        return StepCounterEnv(99)
+
+    monkeypatch.setattr(instance, "DEFAULT_MAX_EPISODE_STEPS", 50)
+    score = lab.evaluate(lambda _: 0, make_async_config(eval_envs=2), make_env)
+    assert (score.cut, score.return_mean) == (2, 50)
 
 
 def test_workers_make_an_id_that_only_the_parent_registered(monkeypatch):

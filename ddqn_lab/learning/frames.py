@@ -35,7 +35,7 @@ class FrameStore:
         slots = self.batch_slots.get(batch)
         if slots is None:
             frames = batch.arrays[self.part_index]
-            slots = self.batch_slots[batch] = self.store_frames(frames, find_new_frames(frames))
+            slots = self.batch_slots[batch] = self.store_stacks(frames, find_new_frames(frames))
         return slots
 
     def add_batch(self, batch: Observations, previous: Observations, mask: np.ndarray) -> None:
@@ -44,25 +44,29 @@ class FrameStore:
         rows = slice(None) if mask.all() else mask
         frames = batch.arrays[self.part_index][rows]
         if frames.shape[1] == 1:
-            slots[rows] = self.store_frames(frames, np.ones((len(frames), 1), bool))
+            slots[rows] = self.store_frames(frames[:, 0])[:, None]
         else:
             shifts = find_shifts(frames, previous.arrays[self.part_index][rows])
-            new_slots = self.store_frames(frames, find_new_frames(frames, shifts))
+            new_slots = self.store_stacks(frames, find_new_frames(frames, shifts))
             for shift in STACK_SHIFTS:
                 new_slots[shifts == shift, :-shift] = slots[rows][shifts == shift, shift:]
             slots[rows] = new_slots
         self.batch_slots[batch] = slots
 
-    def store_frames(self, frames: np.ndarray, is_new: np.ndarray) -> np.ndarray:
-        """Write the new frames, and return for each frame the slot of the latest new one."""
-        new_frames = torch.from_numpy(frames[is_new]).to(self.device)
-        count = len(new_frames)
+    def store_stacks(self, stacks: np.ndarray, is_new: np.ndarray) -> np.ndarray:
+        """Store the new frames, and return for each frame the slot of the latest new one."""
+        slots: np.ndarray = self.store_frames(stacks[is_new])[is_new.cumsum() - 1]
+        return slots.reshape(is_new.shape)
+
+    def store_frames(self, frames: np.ndarray) -> np.ndarray:
+        count = len(frames)
         if len(self.free_slots) < count:
             self.reserve_slots(count)
         slots = np.array(self.free_slots[-count:])
         del self.free_slots[-count:]
-        self.frames.index_copy_(0, torch.from_numpy(slots).to(self.device), new_frames)
-        return slots.take(is_new.cumsum() - 1).reshape(is_new.shape)
+        indices = torch.from_numpy(slots).to(self.device)
+        self.frames.index_copy_(0, indices, torch.from_numpy(frames).to(self.device))
+        return slots
 
     def write(self, rows: list[int], states: list[Any], row_count: int) -> None:
         """Set `rows` to consecutive pairs of `states`. `row_count` includes `rows`."""

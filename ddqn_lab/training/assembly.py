@@ -1,12 +1,12 @@
 """`train`: validates its arguments, assembles the components of a run, and starts the `Trainer`."""
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 from torch import nn
@@ -50,7 +50,7 @@ from ddqn_lab.training.resuming import get_online_weights, open_checkpoint, rest
 from ddqn_lab.training.savers import CheckpointSaver, MetricsSaver, ModelSaver
 from ddqn_lab.training.trainer import Trainer, TrainResult
 
-type Loop = Callable[[Config, Any, Any], Any]  # of an agent and a collector; yields losses
+type Loop = Callable[[Config, Agent, Collector], Iterator[float]]  # a generator of losses
 type MakeCollector = Callable[[Config, EnvBatch, np.random.Generator], Collector]
 PROBED_INSTANCES = 4  # a vectorized run has only these in its own process
 INSTANCES_DIFFER = (
@@ -109,7 +109,8 @@ def train(
     config = replace(config, env="" if make_env else config.env)  # a factory has no id to save
     with configure_torch(config), RunAssembly(config, hooks, out) as run:
         trainer = run.create_trainer(init_from, resume)
-        losses = run.enter_context(closing(loop(config, trainer.agent, trainer.collector)))
+        losses = loop(config, cast(Agent, trainer.agent), trainer.collector)  # or its twin
+        run.callback(cast(Generator[float], losses).close)
         has_checkpoints = resume or config.checkpoint_seconds > 0
         signals = run.enter_context(SignalHandler(defer=has_checkpoints))
         loggers = [ConsoleLogger(log, out)] if log else []
