@@ -45,7 +45,7 @@ LAB_FAULTS = {  # name: (module, test file, correct code, faulty code)
     "an outlier shrinks the range": (
         "learning/normalization", "normalization", "largest.maximum(inliers", "(inliers",
     ),
-    "every episode seeded": ("evaluation/episodes", "episodes", "max(seeded_count, size)", "0"),
+    "every episode seeded": ("evaluation/episodes", "episodes", "[None] * size", "seeds[:size]"),
     "a lucky row replaces": ("evaluation/selection", "selection", "not best.is_final:", "True:"),
     "checkpoint interval not restarted": (
         "training/savers", "checkpoints", "state)\n        self.save_time =", "state)\n        _ =",

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 from itertools import chain, cycle, repeat
 
 import numpy as np
@@ -7,7 +8,7 @@ from helpers import make_evaluator, make_q_function
 
 from ddqn_lab.evaluation.criterion import Budget, is_significantly_above_goal, run_solved_test
 from ddqn_lab.evaluation.episodes import Episode
-from test_ddqn import make_scripted_reward_factory
+from test_ddqn import StepCounterEnv, make_scripted_reward_factory
 
 Q = make_q_function(0, 1)
 
@@ -93,3 +94,10 @@ def test_policy_just_below_the_goal_is_rarely_solved(training_steps):
     rewards = iter(np.random.default_rng(0).normal(-0.01, 1, 10**5))
     outcomes = [run_test(rewards, 0, budget=Budget(training_steps))[0] for _ in range(200)]
     assert np.mean(outcomes) <= 0.01
+
+
+@pytest.mark.parametrize("budget", [Budget(0, 60), Budget(60)], ids=["final", "confirmation"])
+def test_episodes_that_the_budget_cut_before_their_losses_solve_nothing(budget):
+    make_env = partial(StepCounterEnv, 3, get_reward=lambda t: -9 * (t == 3))
+    evaluator = make_evaluator(make_env, goal=-5, eval_episodes=30, eval_envs=30)
+    assert run_solved_test(evaluator, Q, make_episodes([0, 0]), budget) is None

@@ -75,7 +75,8 @@ def run_solved_test(
         q, budget.remaining_steps, lambda sample: is_rejected(sample, goal, standard_errors=-1)
     )
     margin = 0 if is_confirmed else SOLVED_MARGIN
-    if len(episodes) == final_count and meets_goal(episodes, goal, margin):
+    is_complete = len(episodes) == final_count and not evaluator.has_run_out_of_steps(episodes)
+    if is_complete and meets_goal(episodes, goal, margin):
         return episodes
     budget.charge_episodes(episodes)
     return None
@@ -92,4 +93,5 @@ def confirm_policy(evaluator: Evaluator, q: QFunction, budget: Budget) -> bool:
     counts = MIN_REJECTION_EPISODES, MIN_SOLVED_EPISODES, max_count
     stream = CONFIRMATION_STREAM, budget.used_steps  # no two confirmations have the same
     episodes = evaluator.run_episodes(q, stream, counts, budget.available_steps, is_decided)
-    return is_significantly_above_goal(budget.charge_episodes(episodes), goal)
+    is_complete = not evaluator.has_run_out_of_steps(budget.charge_episodes(episodes))
+    return is_complete and is_significantly_above_goal(episodes, goal)

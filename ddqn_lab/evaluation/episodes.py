@@ -113,11 +113,8 @@ class Evaluator:
         count = min(config.eval_envs or 1, config.eval_episodes)
         if config.eval_envs is None and self.is_inexpensive:
             spec = self.instance.env.unwrapped.spec
-            if (
-                spec
-                and spec.vector_entry_point
-                and not (self.factory.make_env or config.env_kwargs)
-            ):
+            is_modified = self.factory.make_env or config.env_kwargs
+            if spec and spec.vector_entry_point and not is_modified:
                 self.instance.read_spaces()
                 count = min(max(config.eval_episodes, config.row_episodes), MAX_NATIVE_INSTANCES)
                 return open_native_batch(self.factory, self.instance, count, None)
@@ -143,17 +140,15 @@ class Evaluator:
         """
         episodes: list[Episode] = []
         num_envs = self.batch.num_envs
-        seeds = [derive_seed(self.config.seed, *stream, index) for index in range(num_envs)]
-        seeded_count = 0
+        keys = self.config.seed, *stream
+        seeds: list[int | None] = [derive_seed(*keys, index) for index in range(num_envs)]
         with preserve_global_generators(self.config.device):
-            seed_global_generators(derive_seed(self.config.seed, *stream), self.config.device)
+            seed_global_generators(derive_seed(*keys), self.config.device)
             while len(episodes) < counts[-1] and max_steps > 0:
                 count = next(count for count in counts if count > len(episodes))
                 size = int(min(count - len(episodes), num_envs, max_steps))
-                new = self.run_batch(
-                    q, [None] * seeded_count + seeds[seeded_count:], size, max_steps
-                )
-                seeded_count = max(seeded_count, size)
+                new = self.run_batch(q, seeds, size, max_steps)
+                seeds[:size] = [None] * size  # a seed may rewind the environment's data
                 episodes += new
                 max_steps -= count_steps(new)
                 if any(map(self.is_cut_below_goal, new)) or should_stop(episodes):
@@ -162,6 +157,10 @@ class Evaluator:
 
     def is_cut_below_goal(self, episode: Episode) -> bool:
         return episode.is_cut and not reaches_threshold(episode.total_reward, self.goal)
+
+    def has_run_out_of_steps(self, episodes: Sequence[Episode]) -> bool:
+        """Return whether `max_steps` cut an episode, whose return may then be too high."""
+        return any(item.is_cut and item.length < self.instance.max_steps for item in episodes)
 
     def run_batch(
         self, q: QFunction, seeds: Sequence[int | None], size: int, max_steps: float
