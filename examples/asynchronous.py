@@ -26,7 +26,6 @@ sys.path.append(str(Path(__file__).parents[1]))  # the location of ddqn_lab in a
 import ddqn_lab as lab
 from ddqn_lab.envs.factory import EnvFactory
 from ddqn_lab.envs.sync import SyncBatch
-from ddqn_lab.learning.collector import TrainingEpisode
 from ddqn_lab.learning.replay import check_replay_memory
 from ddqn_lab.runtime import TRAINING_STREAM, configure_torch, derive_seed, seed_global_generators
 
@@ -58,7 +57,7 @@ def run_worker(rank: int, config: lab.Config, networks: list[Any], worker_stats:
         collector = lab.Collector(config, envs, rng)
         try:
             for loss in lab.learn(config, agent, collector):
-                returns = [episode.total_reward for episode in collector.pop_episodes()]
+                returns, _ = collector.pop_episodes()
                 stats[[RETURN_SUM, EPISODES]] += sum(returns), len(returns)
                 stats[[UPDATES, LOSS]] = agent.updates, loss
                 stats[MAX_ABS_REWARD] = collector.max_abs_reward
@@ -93,8 +92,7 @@ def supervise_workers(
             agent.updates = int(totals[UPDATES])
             new = totals - reported_totals
             if new[EPISODES]:
-                mean_episode = TrainingEpisode(new[RETURN_SUM] / new[EPISODES], {})
-                collector.episodes += [mean_episode] * int(new[EPISODES])
+                collector.returns += [new[RETURN_SUM] / new[EPISODES]] * int(new[EPISODES])
                 reported_totals = totals
             yield worker_stats[:, LOSS].nanmean().item()
     finally:

@@ -116,7 +116,7 @@ def test_backend_gives_the_transitions_of_a_plain_loop(backend, seed, count, lim
 
         def store_step(self, i, buffer):
             super().store_step(i, transitions[i])
-            outcomes[i] += self.pop_episodes()
+            outcomes[i] += zip(*self.pop_episodes(), strict=True)
 
     transitions = [TransitionList() for _ in range(count)]
     outcomes = [[] for _ in range(count)]

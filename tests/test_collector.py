@@ -62,14 +62,14 @@ def test_collector_records_the_return_of_each_episode_per_instance():
     collector = make_collector(envs)
     run_collector(collector, prefer_step_parity, iterations=6)
     expected = [20, 3, 20, 3, 20]
-    assert [episode.total_reward for episode in collector.pop_episodes()] == expected
+    assert collector.returns == expected
 
 
 def test_collector_pop_episodes_gives_each_episode_once():
     collector = make_collector([StepCounterEnv(1)])
     run_collector(collector, prefer_step_parity, iterations=1)
     collector.pop_episodes()
-    assert collector.pop_episodes() == []
+    assert collector.pop_episodes() == ([], [])
 
 
 def test_collector_tracks_the_largest_reward_magnitude():
@@ -208,7 +208,7 @@ def test_collector_restart_begins_a_whole_new_episode():
     collector = make_collector([StepCounterEnv(length)])
     collector.restart_episodes(run_collector(collector, prefer_step_parity, iterations=2))
     run_collector(collector, prefer_step_parity, iterations=length)
-    assert collector.pop_episodes() == [(length, {})]
+    assert collector.returns == [length]
 
 
 def make_stochastic_collector():
@@ -218,7 +218,7 @@ def make_stochastic_collector():
 def run_with_noisy_network(collector, iterations):
     """Return the transitions and returns under Q-values from torch's generator."""
     buffer = run_collector(collector, lambda states: torch.rand(len(states), 2), iterations)
-    return read_buffer(buffer), collector.episodes[:]
+    return read_buffer(buffer), collector.returns[:]
 
 
 def test_collector_continues_from_its_state_dict():

@@ -24,7 +24,7 @@ from ddqn_lab.envs.instance import EnvInstance
 from ddqn_lab.learning import replay
 from test_ddqn import make_rng
 
-MAX_ATARI_TRANSITION_BYTES = 7700
+MAX_ATARI_TRANSITION_BYTES = 7521
 
 
 def make_transition(number):

@@ -1,7 +1,7 @@
 """Acting: the reference's collector with action masks, n-step returns and episode statistics."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -15,11 +15,6 @@ from ddqn_lab.errors import InputError
 from ddqn_lab.learning.networks import compute_q_values
 from ddqn_lab.learning.replay import NStepAccumulator, TransitionSink
 from ddqn_lab.runtime import RngScope
-
-
-class TrainingEpisode(NamedTuple):
-    total_reward: float
-    info: dict[str, float]  # the numbers in its last `info`
 
 
 class Collector(ddqn.Collector):
@@ -38,7 +33,8 @@ class Collector(ddqn.Collector):
         self.accumulators = [NStepAccumulator(config.n_step) for _ in range(envs.num_envs)]
         self.queued_actions: list[list[int]] = [[] for _ in range(envs.num_envs)]
         self.running_returns = [0.0] * envs.num_envs  # of each instance's current episode
-        self.episodes: list[TrainingEpisode] = []  # those that ended since `pop_episodes`
+        self.returns: list[float] = []  # of the episodes that ended since `pop_episodes`
+        self.final_infos: list[dict[str, float]] = []  # of those whose last `info` has numbers
         self.max_abs_reward = 0.0
         self.has_masked_actions = False  # in the latest Q-values
         self.actions: list[int] = []  # of the step in progress
@@ -141,14 +137,17 @@ class Collector(ddqn.Collector):
         final_info = self.latest_step.final_infos.get(i)
         if final_info is not None:
             completed += accumulator.flush()
-            self.episodes.append(TrainingEpisode(self.running_returns[i], final_info))
+            self.returns.append(self.running_returns[i])
+            if final_info:
+                self.final_infos.append(final_info)
             self.running_returns[i] = 0.0
         for item in completed:
             buffer.add(item)
 
-    def pop_episodes(self) -> list[TrainingEpisode]:
-        episodes = self.episodes
-        self.episodes = []
+    def pop_episodes(self) -> tuple[list[float], list[dict[str, float]]]:
+        episodes = self.returns, self.final_infos
+        self.returns = []
+        self.final_infos = []
         return episodes
 
     def restart_episodes(self, buffer: TransitionSink, reseed: bool = False) -> None:
@@ -168,7 +167,8 @@ class Collector(ddqn.Collector):
             "windows": [accumulator.window for accumulator in self.accumulators],
             "queued_actions": self.queued_actions,
             "running_returns": self.running_returns,
-            "episodes": self.episodes,
+            "returns": self.returns,
+            "final_infos": self.final_infos,
             "max_abs_reward": self.max_abs_reward,
             "rng": self.rng.bit_generator.state,  # shared with the agent's buffer
             "rng_scope": self.rng_scope.state_dict(),
@@ -181,7 +181,8 @@ class Collector(ddqn.Collector):
             accumulator.window = list(map(Transition._make, window))
         self.queued_actions = state["queued_actions"]
         self.running_returns = state["running_returns"]
-        self.episodes = list(map(TrainingEpisode._make, state["episodes"]))
+        self.returns = state["returns"]
+        self.final_infos = state["final_infos"]
         self.max_abs_reward = state["max_abs_reward"]
         self.rng.bit_generator.state = state["rng"]
         self.rng_scope.load_state_dict(state["rng_scope"])

@@ -89,7 +89,7 @@ class FrameStore:
                 is_free[slots] = False
             self.free_slots = np.flatnonzero(is_free).tolist()
         # The spare slots amortize the search above, which reads all indices.
-        spare_count = max(self.slot_count, len(self.indices) // 16) // 64
+        spare_count = max(self.slot_count, len(self.indices) // 16) // 192
         missing_count = required_count + spare_count - len(self.free_slots)
         if missing_count > 0:
             self.add_slots(missing_count)

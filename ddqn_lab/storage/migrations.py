@@ -99,7 +99,7 @@ def migrate_checkpoint(checkpoint: Saved) -> Saved:
 
 def migrate_collector(state: Saved, records: list[Saved | None]) -> None:
     state["records"] = [record and [record | {"total_reward": None}] for record in records]
-    state["episodes"] = [(total_reward, {}) for total_reward in state.pop("returns")]
+    state["final_infos"] = []
     state.setdefault("queued_actions", [[] for _ in records])
     transitions = [transition for window in state["windows"] for transition in window]
     convert = partial(np.frombuffer, dtype=np.uint8)

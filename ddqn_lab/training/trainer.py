@@ -20,7 +20,7 @@ from ddqn_lab.evaluation.episodes import Evaluator, Score, average_infos, comput
 from ddqn_lab.evaluation.selection import BestModel, ModelSelector
 from ddqn_lab.learning.agents import Agent, TwinAgent
 from ddqn_lab.learning.averaging import WeightAverage
-from ddqn_lab.learning.collector import Collector, TrainingEpisode
+from ddqn_lab.learning.collector import Collector
 from ddqn_lab.learning.networks import compute_q_values
 from ddqn_lab.runtime import SignalHandler, get_global_rng_states, set_global_rng_states
 from ddqn_lab.training import diagnostics
@@ -170,14 +170,14 @@ class Trainer:
         self.latest_score = score
         if self.shares_env_state and score.episodes:
             self.collector.restart_episodes(self.agent.buffer)
-        episodes = self.collector.pop_episodes()
-        self.episode_count += len(episodes)
+        returns, infos = self.collector.pop_episodes()
+        self.episode_count += len(returns)
         if self.first_returns is not None:
             missing_count = diagnostics.BASELINE_EPISODES - len(self.first_returns)
-            self.first_returns += [episode.total_reward for episode in episodes[:missing_count]]
+            self.first_returns += returns[:missing_count]
         row = {"step": steps, "seconds": self.get_seconds()}
         row |= {"epsilon": ddqn.epsilon_at(steps, self.config), "loss": self.loss}
-        self.metrics.append(row | summarize_returns(score, episodes))
+        self.metrics.append(row | summarize_episodes(score, returns, infos))
         for callback in self.callbacks:
             should_continue = callback.on_evaluation(dict(self.metrics[-1]))
             if should_continue is not None and not should_continue:
@@ -205,7 +205,7 @@ class Trainer:
         """Warn of the first kind of cause that applies."""
         config = self.config
         collector = self.collector
-        episode_count = self.episode_count + len(collector.episodes)
+        episode_count = self.episode_count + len(collector.returns)
         counts = collector.steps, self.agent.updates, episode_count
         predictions = [score.q_predicted, *(row["q_predicted"] for row in self.metrics[-1:])]
         q_predicted = max(predictions, key=abs)
@@ -279,19 +279,20 @@ class Trainer:
         return is_exact
 
 
-def summarize_returns(score: Score, episodes: Sequence[TrainingEpisode]) -> dict[str, float]:
+def summarize_episodes(
+    score: Score, returns: list[float], infos: list[dict[str, float]]
+) -> dict[str, float]:
     """Return the columns for an evaluation, and for the training episodes since the last."""
     columns = {
         "return": score.return_mean,
         "q_predicted": score.q_predicted,
         "q_actual": score.q_actual,
-        "train_return": float(np.mean([episode.total_reward for episode in episodes] or math.nan)),
+        "train_return": float(np.mean(returns or math.nan)),
         "episodes": score.episodes,
         "standard_error": score.standard_error,
     }
     columns |= {f"info/{key}": mean for key, mean in score.info.items()}
-    training_info = average_infos(episode.info for episode in episodes)
-    return columns | {f"train_info/{key}": mean for key, mean in training_info.items()}
+    return columns | {f"train_info/{key}": mean for key, mean in average_infos(infos).items()}
 
 
 def attach_result(error: BaseException, result: TrainResult) -> None:
