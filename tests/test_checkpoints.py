@@ -1,3 +1,4 @@
+import copy
 import errno
 import math
 import shutil
@@ -206,11 +207,18 @@ def test_resume_after_an_environment_error_keeps_the_steps_before_it():
 def test_resume_continues_a_released_checkpoint():
     Path("run").mkdir()
     shutil.copy(MODELS / "checkpoint-format-1.pt", "run/checkpoint.pt")
-    config = lab.Config(**checkpoints.read_checkpoint("run")["config"] | dict(steps=STEPS))
-    result = lab.train(config, out="run", resume=True)
-    expected = lab.train(config)
+    checkpoint = checkpoints.read_checkpoint("run")
+    config = lab.Config(**checkpoint["config"] | dict(steps=STEPS))
+    loaded = {}
+
+    def loop(config, agent, collector):
+        loaded.update(copy.deepcopy(agent.online.state_dict()))
+        return lab.learn(config, agent, collector)
+
+    result = lab.train(config, out="run", resume=True, loop=loop)
     assert INEXACT_RESUME not in result.warnings
-    assert result.metrics[-1]["loss"] == pytest.approx(expected.metrics[-1]["loss"], rel=1e-5)
+    assert [row["step"] for row in result.metrics] == list(range(20, STEPS + 1, 20))
+    torch.testing.assert_close(loaded, checkpoint["trainer"]["agent"]["agents"][0]["online"])
 
 
 # Writing

@@ -85,7 +85,8 @@ class FrameStore:
     def reserve_slots(self, required_count: int) -> None:
         if self.row_count == self.capacity:  # before that, no transition has been evicted
             is_free = np.ones(self.slot_count, bool)
-            for slots in self.indices, *self.batch_slots.values():
+            chunks = np.array_split(self.indices, 16)  # indexing copies its indices as int64
+            for slots in *chunks, *self.batch_slots.values():
                 is_free[slots] = False
             self.free_slots = np.flatnonzero(is_free).tolist()
         # The spare slots amortize the search above, which reads all indices.
